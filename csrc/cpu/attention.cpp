@@ -1,0 +1,195 @@
+// Block-sparse attention on the CPU: spreads packing and query tiles over ATen's threads.
+#include "ops/attention.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/native/CPUBlas.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <atomic>
+#include <span>
+
+#include "cpu/isa.h"
+#include "ops/selection.h"
+
+namespace mindiesd::cpu {
+namespace {
+
+static_assert(kMaxHeadDim == mindiesd::kMaxHeadDim);
+
+// Heads are packed a few at a time, which bounds the memory and keeps it in cache. A wave holds at least this many
+// query tiles per thread, so that waiting for its last one costs little.
+constexpr int64_t kTilesPerThread = 16;
+
+void aten_matrix_unit(int m, int n, int k, bool accumulate, const void* a, const void* b, float* c) {
+  at::native::cpublas::brgemm(m, n, k, k, n, n, accumulate, static_cast<const at::BFloat16*>(a),
+                              static_cast<const at::BFloat16*>(b), c, /*is_vnni=*/true);
+}
+
+Dtype kernel_dtype(at::ScalarType type) {
+  return type == at::kFloat ? Dtype::kFloat32 : type == at::kHalf ? Dtype::kFloat16 : Dtype::kBFloat16;
+}
+
+at::Tensor with_contiguous_rows(const at::Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+}
+
+at::Tensor byte_buffer(int64_t bytes) { return at::empty({bytes}, at::kByte); }  // ATen aligns to 64 bytes
+
+// Attention for one run of samples. Every tensor is a [samples, heads, tokens or blocks, ...] view.
+class RunAttention {
+ public:
+  RunAttention(const Attention& call, const SampleRun& run, const BlockTables& tables, const AttentionResult& result)
+      : call_(call),
+        run_(run),
+        kernels_(*current_instruction_set().kernels),
+        kernel_(kernels_.attention[static_cast<int>(kernel_dtype(call.query.scalar_type()))]),
+        query_(with_contiguous_rows(call.queries_of(run, call.query))),
+        key_(with_contiguous_rows(call.keys_of(run, call.key))),
+        value_(with_contiguous_rows(call.keys_of(run, call.value))),
+        out_(call.queries_of(run, std::get<0>(result))),
+        lse_(call.queries_of(run, std::get<1>(result))),
+        indices_(call.rows_of(run, tables.indices).to(at::kLong)),
+        counts_(call.rows_of(run, tables.counts).to(at::kLong)) {
+    for (int64_t block = 0; block < run.kv_blocks; ++block) {
+      first_tile_of_block_.push_back(key_tiles_.size());
+      const int64_t end = std::min(run.kv_len, (block + 1) * call.block_kv);
+      for (int64_t first = block * call.block_kv; first < end; first += kTileKeys) {
+        const int keys = std::min<int64_t>(kTileKeys, end - first);
+        key_tiles_.push_back({first, keys, head_bytes_});
+        head_bytes_ += kernel_.packed_bytes(keys, call.head_dim);
+      }
+    }
+    first_tile_of_block_.push_back(key_tiles_.size());
+  }
+
+  void compute() const {
+    const int64_t threads = at::get_num_threads(), heads = run_.samples * call_.kv_heads;
+    const int64_t tiles_per_head = group_size() * ceil_div(run_.q_len, std::min<int64_t>(call_.block_q, kTileQueries));
+    const int64_t wave = std::min(heads, ceil_div(threads * kTilesPerThread, tiles_per_head));
+    const at::Tensor packed = byte_buffer(wave * head_bytes_);
+    const at::Tensor scratch = byte_buffer(threads * kernel_.scratch_bytes(call_.head_dim));
+    for (int64_t first = 0; first < heads; first += wave) {
+      const int64_t count = std::min(wave, heads - first);
+      pack_heads(first, count, packed.data_ptr<uint8_t>());
+      attend(longest_first(first, count), packed.data_ptr<uint8_t>(), scratch.data_ptr<uint8_t>(), threads);
+    }
+  }
+
+ private:
+  struct PackedTile {
+    int64_t first_key;
+    int keys;
+    int64_t offset;  // within a packed head
+  };
+
+  struct Task {
+    int64_t sample, head, block, first_query;
+    int queries;
+    int64_t blocks_selected, packed_head;
+  };
+
+  int64_t group_size() const { return call_.q_heads / call_.kv_heads; }
+
+  static Rows rows_from(const at::Tensor& view, int64_t sample, int64_t head, int64_t token) {
+    const int64_t offset = sample * view.stride(0) + head * view.stride(1) + token * view.stride(2);
+    // Reading through const_data_ptr leaves copy-on-write inputs shared.
+    char* base = static_cast<char*>(const_cast<void*>(view.const_data_ptr()));
+    return {base + offset * view.element_size(), view.stride(2)};
+  }
+
+  // KV heads are numbered through the run, sample after sample.
+  void pack_heads(int64_t first, int64_t count, uint8_t* packed) const {
+    const int64_t tiles = key_tiles_.size();
+    at::parallel_for(0, count * tiles, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t sample = (first + i / tiles) / call_.kv_heads, head = (first + i / tiles) % call_.kv_heads;
+        const PackedTile& tile = key_tiles_[i % tiles];
+        kernel_.pack(rows_from(key_, sample, head, tile.first_key), rows_from(value_, sample, head, tile.first_key),
+                     tile.keys, call_.head_dim, packed + i / tiles * head_bytes_ + tile.offset);
+      }
+    });
+  }
+
+  std::vector<Task> longest_first(int64_t first, int64_t count) const {
+    const auto counts = counts_.accessor<const int64_t, 3>();
+    std::vector<Task> tasks;
+    for (int64_t i = first * group_size(); i < (first + count) * group_size(); ++i) {
+      const int64_t sample = i / call_.q_heads, head = i % call_.q_heads;
+      for (int64_t block = 0; block < run_.q_blocks; ++block) {
+        const int64_t end = std::min(run_.q_len, (block + 1) * call_.block_q);
+        for (int64_t query = block * call_.block_q; query < end; query += kTileQueries) {
+          tasks.push_back({sample, head, block, query, static_cast<int>(std::min<int64_t>(kTileQueries, end - query)),
+                           counts[sample][head][block], i / group_size() - first});
+        }
+      }
+    }
+    std::ranges::stable_sort(tasks, std::greater{}, &Task::blocks_selected);
+    return tasks;
+  }
+
+  void attend(const std::vector<Task>& tasks, const uint8_t* packed, uint8_t* scratch, int64_t threads) const {
+    const auto indices = indices_.accessor<const int64_t, 4>();
+    std::atomic<size_t> next{0};
+    at::parallel_for(0, std::min<int64_t>(threads, tasks.size()), 1, [&](int64_t worker, int64_t) {
+      std::vector<KeyTile> selected;
+      for (size_t i = next++; i < tasks.size(); i = next++) {
+        const Task& task = tasks[i];
+        selected.clear();
+        for (int64_t entry = 0; entry < task.blocks_selected; ++entry) {
+          for (const PackedTile& tile : tiles_of(indices[task.sample][task.head][task.block][entry])) {
+            selected.push_back({packed + task.packed_head * head_bytes_ + tile.offset, tile.keys});
+          }
+        }
+        kernel_.attend(query_tile(task), selected.data(), selected.size(),
+                       scratch + worker * kernel_.scratch_bytes(call_.head_dim), aten_matrix_unit);
+      }
+      if (kernels_.needs_matrix_unit) at::native::cpublas::brgemm_release();
+    });
+  }
+
+  std::span<const PackedTile> tiles_of(int64_t block) const {
+    return {key_tiles_.data() + first_tile_of_block_[block], key_tiles_.data() + first_tile_of_block_[block + 1]};
+  }
+
+  QueryTile query_tile(const Task& task) const {
+    const Rows lse = rows_from(lse_, task.sample, task.head, task.first_query);
+    return {rows_from(query_, task.sample, task.head, task.first_query),
+            rows_from(out_, task.sample, task.head, task.first_query),
+            static_cast<float*>(lse.data),
+            lse.stride,
+            task.queries,
+            static_cast<int>(call_.head_dim),
+            static_cast<float>(call_.scale)};
+  }
+
+  const Attention& call_;
+  const SampleRun& run_;
+  const Kernels& kernels_;
+  const AttentionKernel& kernel_;
+  const at::Tensor query_, key_, value_, out_, lse_, indices_, counts_;
+  std::vector<PackedTile> key_tiles_;
+  std::vector<size_t> first_tile_of_block_;
+  int64_t head_bytes_ = 0;
+};
+
+struct CpuAttention {
+  static AttentionResult from_tables(const Attention& call, const BlockTables& tables) {
+    const AttentionResult result = allocate_result(call);
+    for (const SampleRun& run : call.runs) {
+      if (run.q_len > 0 && call.q_heads > 0) RunAttention(call, run, tables, result).compute();
+    }
+    return result;
+  }
+
+  static AttentionResult from_mask(const Attention& call, const at::Tensor& mask, bool /*wants_lse*/) {
+    return from_tables(call, tables_from_mask(call, mask));
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(mindie, CPU, m) { AttentionOperators<CpuAttention>::bind_mindie(m); }
+TORCH_LIBRARY_IMPL(mindiesd, CPU, m) { AttentionOperators<CpuAttention>::bind_mindiesd(m); }
+
+}  // namespace mindiesd::cpu

@@ -1,0 +1,175 @@
+// Flash attention for one tile of queries.
+//
+// Everything is transposed, with one query per vector lane: scores are K * Qᵀ and the output is Vᵀ * P. The softmax
+// then needs no reduction across lanes, and ragged key tiles need no mask.
+#pragma once
+
+#include "cpu/kernels/product.h"
+
+namespace mindiesd::cpu {
+namespace {
+
+template <typename T, typename Product>
+class FlashAttention {
+ public:
+  static constexpr AttentionKernel kernel() { return {packed_bytes, scratch_bytes, pack, attend}; }
+
+ private:
+  static constexpr int kPerWord = Product::kPerWord, kRows = Product::kRows, kVecs = Product::kVecs;
+  static constexpr int kWidth = kVecs * kLanes;  // queries per panel
+  static constexpr int kPanels = kTileQueries / kWidth;
+
+  static constexpr float kLog2E = 1.44269504088896341f;
+
+  struct Softmax {
+    Vec maximum[kVecs], sum[kVecs];
+  };
+
+  static int words(int elements) { return (elements + kPerWord - 1) / kPerWord; }
+  static int key_words(int keys, int dim) { return round_up(round_up(keys, kRows) * words(dim), 16); }
+  static int value_words(int keys, int dim) { return round_up(round_up(dim, kRows) * words(keys), 16); }
+  static T* row_of(Rows rows, int row) { return static_cast<T*>(rows.data) + row * rows.stride; }
+
+  static size_t packed_bytes(int keys, int dim) {
+    return sizeof(Word) * (key_words(keys, dim) + value_words(keys, dim));
+  }
+
+  static size_t scratch_bytes(int dim) {
+    return sizeof(Word) * (kTileQueries * (words(dim) + round_up(dim, kRows)) + kWidth * round_up(kTileKeys, kRows));
+  }
+
+  // One token as words along the head axis.
+  static void read_token(Word* target, const T* source, int dim) {
+    if constexpr (kPerWord == 1) {
+      convert_row(reinterpret_cast<float*>(target), source, dim);
+    } else {
+      target[words(dim) - 1] = 0;
+      __builtin_memcpy(target, source, dim * sizeof(T));
+    }
+  }
+
+  static void pack_keys(Rows key, int keys, int dim, Word* packed) {
+    const int depth = words(dim);
+    for (int first = 0; first < keys; first += kRows, packed += depth * kRows) {
+      Word tokens[kRows][kMaxHeadDim];
+      // The last key stands in for missing ones, whose scores are never read.
+      for (int r = 0; r < kRows; ++r) read_token(tokens[r], row_of(key, smaller(first + r, keys - 1)), dim);
+      for (int d = 0; d < depth; ++d) {
+        for (int r = 0; r < kRows; ++r) packed[d * kRows + r] = tokens[r][d];
+      }
+    }
+  }
+
+  static void pack_values(Rows value, int keys, int dim, Word* packed) {
+    const int depth = words(keys);
+    Word channels[kMaxHeadDim + kRows] = {};
+    for (int word = 0; word < depth; ++word) {
+      const T* token = row_of(value, word * kPerWord);
+      if constexpr (kPerWord == 1) {
+        read_token(channels, token, dim);
+      } else {
+        const T* next = 2 * word + 1 < keys ? token + value.stride : nullptr;
+        for (int d = 0; d < dim; ++d) channels[d] = uint32_t(token[d]) | (next ? uint32_t(next[d]) << 16 : 0);
+      }
+      for (int d = 0; d < dim; d += kRows) {
+        __builtin_memcpy(packed + d * depth + word * kRows, channels + d, kRows * sizeof(Word));
+      }
+    }
+  }
+
+  static void pack(Rows key, Rows value, int keys, int dim, void* packed) {
+    pack_keys(key, keys, dim, static_cast<Word*>(packed));
+    pack_values(value, keys, dim, static_cast<Word*>(packed) + key_words(keys, dim));
+  }
+
+  // Writes [panel][depth][kWidth]. The queries take the scale's sign, so that the largest score is the heaviest.
+  static void pack_queries(const QueryTile& tile, Word* packed) {
+    const int depth = words(tile.head_dim);
+    const uint32_t flip = tile.scale >= 0 ? 0 : kPerWord == 1 ? 0x80000000 : 0x80008000;
+    const uint32_t kept = tile.scale == 0 ? 0 : 0xffffffff;
+    for (int q = 0; q < round_up(tile.queries, kWidth); ++q) {
+      Word token[kMaxHeadDim];
+      read_token(token, row_of(tile.query, smaller(q, tile.queries - 1)), tile.head_dim);
+      Word* column = packed + q / kWidth * depth * kWidth + q % kWidth;
+      for (int d = 0; d < depth; ++d) column[d * kWidth] = (token[d] ^ flip) & kept;
+    }
+  }
+
+  // Replaces scores by weights, as words along the key axis. `keep` is what remains of the earlier weights.
+  static void weigh(Vec* scores, int keys, float to_log2, Softmax& state, Vec* keep) {
+    Vec top[kVecs], sum[kVecs] = {};
+    for (int v = 0; v < kVecs; ++v) top[v] = state.maximum[v];
+    for (int key = 0; key < keys; ++key) {
+      for (int v = 0; v < kVecs; ++v) top[v] = maximum(scores[key * kVecs + v], top[v]);
+    }
+    // Subtracting before scaling keeps the heaviest weight at exactly 1, however large the scores.
+    const auto weight = [&](int key, int v) {
+      const Vec result = exp2_nonpositive<kPerWord == 2>((scores[key * kVecs + v] - top[v]) * to_log2);
+      sum[v] += result;
+      return result;
+    };
+    for (int word = 0; word < words(keys); ++word) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVecs; ++v) {
+        if constexpr (kPerWord == 1) {
+          scores[word * kVecs + v] = weight(word, v);
+        } else {
+          const Bits low = cast_bits<Bits>(weight(2 * word, v)) + 0x8000;
+          const Bits high = 2 * word + 1 < keys ? cast_bits<Bits>(weight(2 * word + 1, v)) + 0x8000 : Bits{};
+          scores[word * kVecs + v] = cast_bits<Vec>(low >> 16 | (high & 0xffff0000));
+        }
+      }
+    }
+    for (int v = 0; v < kVecs; ++v) {
+      keep[v] = exp2_nonpositive((state.maximum[v] - top[v]) * to_log2);
+      state.maximum[v] = top[v];
+      state.sum[v] = state.sum[v] * keep[v] + sum[v];
+    }
+  }
+
+  static void write_results(const QueryTile& tile, const Vec* outputs, const Softmax* states) {
+    const int dim = tile.head_dim;
+    for (int q = 0; q < tile.queries; ++q) {
+      const int panel = q / kWidth, v = q % kWidth / kLanes, lane = q % kLanes;
+      const float sum = states[panel].sum[v][lane], top = states[panel].maximum[v][lane];
+      const float inverse = sum == 0 ? 0 : 1 / sum;
+      const float* column = reinterpret_cast<const float*>(outputs + panel * round_up(dim, kRows) * kVecs) + q % kWidth;
+      float token[kMaxHeadDim];
+      for (int d = 0; d < dim; ++d) token[d] = column[d * kWidth] * inverse;
+      convert_row(row_of(tile.out, q), token, dim);
+      tile.lse[q * tile.lse_stride] = top * __builtin_fabsf(tile.scale) + __builtin_logf(sum);
+    }
+  }
+
+  static void attend(const QueryTile& tile, const KeyTile* key_tiles, int64_t count, void* scratch, MatrixUnit unit) {
+    const int dim = tile.head_dim, panels = round_up(tile.queries, kWidth) / kWidth;
+    const int query_vecs = words(dim) * kVecs, output_vecs = round_up(dim, kRows) * kVecs;
+    Bits* queries = static_cast<Bits*>(scratch);
+    Vec* outputs = reinterpret_cast<Vec*>(queries + kPanels * query_vecs);
+    Vec* scores = outputs + kPanels * output_vecs;
+    const float to_log2 = tile.scale == 0 ? 1 : __builtin_fabsf(tile.scale) * kLog2E;
+
+    pack_queries(tile, reinterpret_cast<Word*>(queries));
+    __builtin_memset(outputs, 0, panels * output_vecs * sizeof(Vec));
+    Softmax states[kPanels] = {};
+    for (Softmax& state : states) {
+      for (Vec& top : state.maximum) top = splat(-__FLT_MAX__);
+    }
+
+    for (const KeyTile* next = key_tiles; next != key_tiles + count; ++next) {
+      const Word* keys = static_cast<const Word*>(next->packed);
+      const Word* values = keys + key_words(next->keys, dim);
+      for (int panel = 0; panel < panels; ++panel) {
+        Vec keep[kVecs];
+        Product::multiply(keys, queries + panel * query_vecs, next->keys, words(dim), scores, nullptr, unit);
+        weigh(scores, next->keys, to_log2, states[panel], keep);
+        Product::multiply(values, reinterpret_cast<const Bits*>(scores), dim, words(next->keys),
+                          outputs + panel * output_vecs, keep, unit);
+      }
+    }
+    write_results(tile, outputs, states);
+  }
+};
+
+}  // namespace
+}  // namespace mindiesd::cpu

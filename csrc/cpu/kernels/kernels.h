@@ -1,0 +1,55 @@
+// The interface of the CPU kernels. They include no torch header and are compiled once per instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace mindiesd::cpu {
+
+enum class Dtype { kFloat32, kFloat16, kBFloat16 };
+
+constexpr int kMaxHeadDim = 256;
+constexpr int kTileQueries = 128;
+constexpr int kTileKeys = 128;
+constexpr size_t kBufferAlignment = 64;
+
+// Rows of contiguous elements. The stride counts elements.
+struct Rows {
+  void* data;
+  int64_t stride;
+};
+
+// Up to kTileKeys keys and their values, as `pack` wrote them.
+struct KeyTile {
+  const void* packed;
+  int keys;
+};
+
+// Up to kTileQueries queries of one head, and where their results go.
+struct QueryTile {
+  Rows query, out;
+  float* lse;
+  int64_t lse_stride;
+  int queries, head_dim;
+  float scale;
+};
+
+// c[m][n] (+)= a[m][k] * b[k / 2][n][2] in bfloat16, every operand dense: a matrix unit, lent by the caller.
+using MatrixUnit = void (*)(int m, int n, int k, bool accumulate, const void* a, const void* b, float* c);
+
+// Buffers must be aligned to kBufferAlignment, and the sizes are multiples of it.
+struct AttentionKernel {
+  size_t (*packed_bytes)(int keys, int head_dim);
+  size_t (*scratch_bytes)(int head_dim);
+  void (*pack)(Rows key, Rows value, int keys, int head_dim, void* packed);
+  void (*attend)(const QueryTile& tile, const KeyTile* keys, int64_t key_tiles, void* scratch, MatrixUnit unit);
+};
+
+struct Kernels {
+  AttentionKernel attention[3];  // by Dtype
+  bool needs_matrix_unit;        // for bfloat16
+};
+
+extern const Kernels amx_kernels, avx512_bf16_kernels, avx512_kernels, avx2_kernels, sse2_kernels, neon_kernels;
+
+}  // namespace mindiesd::cpu

@@ -1,0 +1,155 @@
+#include "npu/exec.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
+#include <dlfcn.h>
+#include <torch_npu/csrc/core/npu/NPUFormat.h>
+#include <torch_npu/csrc/core/npu/NPUStream.h>
+#include <torch_npu/csrc/framework/OpCommand.h>
+
+#include "npu/symbols.h"
+#include "ops/check.h"
+
+// Null where CANN lacks the function.
+#define CANN_OPTIONAL(name)                                                                      \
+  [] {                                                                                           \
+    static const auto function = reinterpret_cast<decltype(&cann::name)>(find_symbol(#name));    \
+    return function;                                                                             \
+  }()
+
+#define CANN_REQUIRED(name)                                                                              \
+  [] {                                                                                                   \
+    static const auto function = reinterpret_cast<decltype(&cann::name)>(require_symbol(#name, "8.0"));  \
+    return function;                                                                                     \
+  }()
+
+namespace mindiesd::npu {
+namespace {
+
+void* require_symbol(const std::string& name, const char* since) {
+  void* address = find_symbol(name);
+  TORCH_CHECK(address, name, " was not found (", searched_libraries(), "). It needs CANN ", since,
+              " or later with its operator package, and CANN's set_env.sh sourced");
+  return address;
+}
+
+// For functions of the runtime library, which torch_npu has already loaded.
+const char* runtime_text(const char* function_name) {
+  static void* const runtime = dlopen("libascendcl.so", RTLD_LAZY);
+  const auto function = reinterpret_cast<const char* (*)()>(runtime ? dlsym(runtime, function_name) : nullptr);
+  return function ? function() : nullptr;
+}
+
+// The message is per thread, so read it on the thread that failed.
+void check_status(cann::Status status, const char* name, const char* phase) {
+  if (status == 0) return;
+  const char* message = runtime_text("aclGetRecentErrMsg");
+  TORCH_CHECK(false, name, phase, " failed with status ", status, ": ", message ? message : "CANN gave no message");
+}
+
+aclDataType acl_dtype(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat:
+      return ACL_FLOAT;
+    case at::kHalf:
+      return ACL_FLOAT16;
+    case at::kBFloat16:
+      return ACL_BF16;
+    case at::kChar:
+      return ACL_INT8;
+    case at::kLong:
+      return ACL_INT64;
+    default:
+      TORCH_CHECK(false, "no aclnn operator of mindiesd takes ", type, " tensors");
+  }
+}
+
+aclFormat format_for_rank(int64_t rank) {
+  return rank == 3 ? ACL_FORMAT_NCL : rank == 4 ? ACL_FORMAT_NCHW : rank == 5 ? ACL_FORMAT_NCDHW : ACL_FORMAT_ND;
+}
+
+}  // namespace
+
+EntryPoint::EntryPoint(const char* name, const char* since)
+    : name(name),
+      prepare(require_symbol(std::string(name) + "GetWorkspaceSize", since)),
+      launch(reinterpret_cast<cann::Launch*>(require_symbol(name, since))) {}
+
+DescriptorArena::DescriptorArena() {
+  if (const auto open = CANN_OPTIONAL(InitHugeMemThreadLocal)) open(nullptr, false);
+}
+
+DescriptorArena::~DescriptorArena() {
+  if (const auto close = CANN_OPTIONAL(UnInitHugeMemThreadLocal)) close(nullptr, false);
+}
+
+aclTensor* Call::describe(const at::Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  check_plain_format(tensor, "an input");
+  const int64_t storage_elements = tensor.storage().nbytes() / tensor.element_size();
+  aclTensor*& handle = tensors_.emplace_back();
+  handle = CANN_REQUIRED(aclCreateTensor)(tensor.sizes().data(), tensor.dim(), acl_dtype(tensor.scalar_type()),
+                                          tensor.strides().data(), tensor.storage_offset(),
+                                          format_for_rank(tensor.dim()), &storage_elements, 1,
+                                          const_cast<void*>(tensor.storage().data()));
+  TORCH_CHECK(handle, "aclCreateTensor failed for an argument of ", entry_.name);
+  return handle;
+}
+
+aclIntArray* Call::describe(at::IntArrayRef values) {
+  aclIntArray*& handle = arrays_.emplace_back();
+  handle = CANN_REQUIRED(aclCreateIntArray)(values.data(), values.size());
+  TORCH_CHECK(handle, "aclCreateIntArray failed for an argument of ", entry_.name);
+  return handle;
+}
+
+char* Call::describe(const char* text) { return strings_.emplace_back(std::make_unique<std::string>(text))->data(); }
+
+void Call::submit(const std::shared_ptr<Call>& call, cann::Status prepared, at::Device device) {
+  check_status(prepared, call->entry_.name, "GetWorkspaceSize");
+  if (call->workspace_size > 0) {
+    call->workspace_ = at::empty({static_cast<int64_t>(call->workspace_size)}, at::device(device).dtype(at::kByte));
+  }
+  // stream(false) does not drain the task queue; going through the queue keeps the order instead.
+  const aclrtStream stream = c10_npu::getCurrentNPUStream(device.index()).stream(false);
+  at_npu::native::OpCommand::RunOpApi(call->entry_.name, [call, stream] { return call->launch(stream); });
+}
+
+int Call::launch(aclrtStream stream) {
+  // The queue keeps its copy of the closure long after this, and the allocator orders reuse by stream.
+  const auto release_now = c10::make_scope_exit([this] { release(); });
+  TORCH_CHECK(!released_, entry_.name, " cannot be launched twice");
+  void* workspace = workspace_.defined() ? workspace_.data_ptr() : nullptr;
+  check_status(entry_.launch(workspace, workspace_size, std::exchange(executor, nullptr), stream), entry_.name, "");
+  return 0;
+}
+
+void Call::release() {
+  if (std::exchange(released_, true)) return;
+  // A launch consumes its executor, so one that remains was abandoned between the phases.
+  if (const auto destroy = CANN_OPTIONAL(aclDestroyAclOpExecutor); destroy && executor) destroy(executor);
+  for (aclTensor* tensor : tensors_) {
+    if (const auto destroy = CANN_OPTIONAL(aclDestroyTensor); destroy && tensor) destroy(tensor);
+  }
+  for (aclIntArray* array : arrays_) {
+    if (const auto destroy = CANN_OPTIONAL(aclDestroyIntArray); destroy && array) destroy(array);
+  }
+  if (const auto release_arena = CANN_OPTIONAL(ReleaseHugeMem)) release_arena(nullptr, false);
+  workspace_.reset();
+}
+
+void check_plain_format(const at::Tensor& tensor, const char* name) {
+  const int64_t format = at_npu::native::get_npu_format(tensor);
+  CHECK_ARGUMENT(format == ACL_FORMAT_ND || format == ACL_FORMAT_NCHW || format == ACL_FORMAT_NHWC ||
+                  format == ACL_FORMAT_NCL || format == ACL_FORMAT_NCDHW,
+              name, " must be in a plain NPU format, got private format ", format,
+              "; convert it with torch_npu.npu_format_cast(tensor, 2)");
+}
+
+std::string chip_name() {
+  const char* name = runtime_text("aclrtGetSocName");
+  TORCH_CHECK(name, "CANN does not know the chip's name");
+  return name;
+}
+
+}  // namespace mindiesd::npu

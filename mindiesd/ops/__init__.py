@@ -1,0 +1,1 @@
+"""One module per operator: its typed wrapper and its fake."""

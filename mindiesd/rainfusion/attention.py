@@ -1,0 +1,185 @@
+"""`sparse_attention`: RainFusion 2.0 from end to end."""
+
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops._arguments import as_choice, as_float, as_int, as_tensor, softmax_scale
+from ..ops.attention import rain_fusion_attention
+from ..utils import ParametersInvalid
+from . import steps as _steps  # noqa: F401  (registers the operators)
+from .dense import dense_attention
+from .geometry import Geometry, clips_from_grid, clips_from_spans
+
+# SGLang always sends these. They tune a quantised precision, which is refused.
+_INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")
+
+
+def sparse_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    head_num: int = 1,
+    input_layout: str = "BNSD",
+    inner_precise: int = 0,
+    sparse_type: str | None = None,
+    txt_len: int = 0,
+    block_size: int = 128,
+    latent_shape_q: Sequence[int] | None = None,
+    latent_shape_k: Sequence[int] | None = None,
+    video_spans: Sequence[Mapping[str, Any]] | None = None,
+    keep_sink: bool = True,
+    keep_recent: bool = True,
+    cdf_threshold: float = 1.0,
+    sparsity: float = 0.0,
+    precision: str = "bf16",
+    *,
+    protect_first_frame: bool = True,
+    **kwargs: Any,
+) -> Tensor:
+    """Attention over video tokens that skips the key blocks least related to each query block.
+
+    Tokens are regrouped into 8x8 windows and cut into blocks. Every sample and head keeps, for each query block, the
+    key blocks whose means score highest. Blocks that hold text or a first frame stay dense.
+
+    Args:
+        q: `[batch, heads, tokens, head_size]`, or `[batch, tokens, heads, head_size]` for BSND.
+        k: Laid out as `q`. Its head count divides the query's.
+        v: Shaped as `k`.
+        attn_mask: Dense attention only. Boolean or integer (non-zero attends), or floating-point (added).
+        scale: Multiplies the scores. Defaults to `head_size ** -0.5`.
+        is_causal: Dense attention only.
+        head_num: The query's head count. Only checked; 1 skips the check.
+        input_layout: `"BNSD"` or `"BSND"`.
+        inner_precise: 1 lets the NPU compute the softmax of float16 inputs in float16.
+        sparse_type: `"rf_v2"` or `"rf_v3"`, which are the same here. **None means dense**, whatever `sparsity` is.
+        txt_len: The number of text tokens, which come before the video's.
+        block_size: Tokens per block.
+        latent_shape_q: The video's `(frames, height, width)`.
+        latent_shape_k: The keys' grid, if it differs from the queries'.
+        video_spans: Instead of `txt_len` and the latent shapes: clips as `{"start": token, "latent_shape": grid}`,
+            in order. Tokens outside them are treated as text.
+        keep_sink: For `ada_bsa`, which is not supported. No effect.
+        keep_recent: Likewise.
+        cdf_threshold: Likewise.
+        sparsity: The share of key blocks to drop, from 0 to 1. At least one block is always kept.
+        precision: Only `"bf16"`, which means no quantisation whatever the dtype.
+        protect_first_frame: Keep each clip's first frame dense. Turn it off for a single image.
+        **kwargs: Ignored with a warning, because some servers pass options of later MindIE-SD releases.
+
+    Returns:
+        A tensor with the shape, layout and token order of `q`.
+
+    Raises:
+        ParametersInvalid: An argument is wrong or asks for something unsupported.
+    """
+    for name in kwargs:
+        if name not in _INERT_KEYWORDS:
+            warnings.warn(f"sparse_attention ignores the unknown argument {name!r}", stacklevel=2)
+    if precision != "bf16":
+        raise ParametersInvalid(f"precision must be 'bf16' (quantised attention is not supported), got {precision!r}")
+    token_axis = as_choice(input_layout, "input_layout", ("BNSD", "BSND")).index("S")
+    _check_operands(q, k, v, token_axis, as_int(head_num, "head_num", minimum=1))
+    scale = softmax_scale(scale, q)
+    if not abs(scale) < 1e38:
+        raise ParametersInvalid(f"scale must be finite in float32, got {scale}")
+    if sparse_type is None:
+        heads_first = [x.transpose(token_axis, 2) for x in (q, k, v)]
+        return dense_attention(*heads_first, mask=attn_mask, scale=scale, is_causal=is_causal).transpose(token_axis, 2)
+
+    if sparse_type not in ("rf_v2", "rf_v3"):
+        raise ParametersInvalid(f"sparse_type {sparse_type!r} is not supported: use 'rf_v2', 'rf_v3' or None")
+    if attn_mask is not None or is_causal:
+        raise ParametersInvalid(f"attn_mask and is_causal need sparse_type=None, got {sparse_type!r}")
+    sparsity = as_float(sparsity, "sparsity")
+    if not 0 <= sparsity <= 1:
+        raise ParametersInvalid(f"sparsity must be between 0 and 1, got {sparsity}")
+    block, txt_len = as_int(block_size, "block_size", minimum=1), as_int(txt_len, "txt_len")
+    q_tokens, k_tokens = q.shape[token_axis], k.shape[token_axis]
+    if video_spans is None:
+        q_clips = clips_from_grid(q_tokens, txt_len, latent_shape_q, "latent_shape_q")
+        k_shape = latent_shape_q if latent_shape_k is None else latent_shape_k
+        k_clips = clips_from_grid(k_tokens, txt_len, k_shape, "latent_shape_k")
+    elif txt_len or latent_shape_q is not None or latent_shape_k is not None:
+        raise ParametersInvalid("video_spans excludes txt_len, latent_shape_q and latent_shape_k")
+    elif q_tokens != k_tokens:
+        raise ParametersInvalid(f"video_spans needs k to have q's {q_tokens} tokens, got {k_tokens}")
+    else:
+        q_clips = k_clips = clips_from_spans(q_tokens, block, video_spans)
+    if q.numel() == 0:
+        return q.new_empty(q.shape)
+    q_geometry = Geometry(q_tokens, block, bool(protect_first_frame), q_clips)
+    k_geometry = Geometry(k_tokens, block, bool(protect_first_frame), k_clips)
+    permuted = _attend_in_window_order(q, k, v, token_axis, q_geometry, k_geometry, scale, sparsity, inner_precise)
+    return torch.ops.mindiesd_internal.permute_tokens(permuted, token_axis, q_geometry.encode(), True)
+
+
+def blocks_to_keep(blocks: int, sparsity: float) -> int:
+    # The margin stops rounding from adding a block: 10 * (1 - 0.7) is just over 3.
+    return max(1, math.ceil(blocks * (1 - sparsity) - 1e-9))
+
+
+def _attend_in_window_order(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    token_axis: int,
+    q_geometry: Geometry,
+    k_geometry: Geometry,
+    scale: float,
+    sparsity: float,
+    inner_precise: int,
+) -> Tensor:
+    """A function of its own, so that the permuted copies are freed before the result is put back in order."""
+    steps = torch.ops.mindiesd_internal
+    q_numbers, k_numbers = q_geometry.encode(), k_geometry.encode()
+    q, q_means = steps.permute_and_pool(q, token_axis, q_numbers)
+    k, k_means = steps.permute_and_pool(k, token_axis, k_numbers)
+    keep = blocks_to_keep(k_geometry.blocks, sparsity)
+    indices, counts = steps.select_blocks(q_means.detach(), k_means.detach(), q_numbers, k_numbers, scale, keep)
+    v = steps.permute_tokens(v, token_axis, k_numbers, False)
+    packed, batch, shape = token_axis == 1, q.shape[0], q.shape
+    if packed:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    # Lengths make torch.compile specialise, so pass them only when they say something.
+    several_packed = packed and batch > 1
+    return rain_fusion_attention(
+        q,
+        k,
+        v,
+        scale=scale,
+        input_layout="TND" if packed else "BNSD",
+        select_idx=indices,
+        select_num_idx=counts,
+        blockshape=(q_geometry.block, k_geometry.block),
+        actual_seq_lengths=[q_geometry.tokens] * batch if several_packed else None,
+        actual_seq_lengths_kv=[k_geometry.tokens] * batch if several_packed else None,
+        inner_precise=inner_precise,
+    ).view(shape)
+
+
+def _check_operands(q: Tensor, k: Tensor, v: Tensor, token_axis: int, head_num: int) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if as_tensor(x, name).dim() != 4:
+            raise ParametersInvalid(f"{name} must have 4 dimensions, got shape {list(x.shape)}")
+        if x.dtype != q.dtype or x.device != q.device:
+            raise ParametersInvalid(f"{name} must be {q.dtype} on {q.device} as q is, got {x.dtype} on {x.device}")
+    if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ParametersInvalid(f"q must be float32, float16 or bfloat16, got {q.dtype}")
+    if v.shape != k.shape:
+        raise ParametersInvalid(f"v must have k's shape, {list(k.shape)}, got {list(v.shape)}")
+    heads, kv_heads = q.shape[3 - token_axis], k.shape[3 - token_axis]
+    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3] or kv_heads == 0 or heads % kv_heads:
+        raise ParametersInvalid(
+            f"k must have q's batch and head size, and a head count that divides q's: "
+            f"q is {list(q.shape)}, k is {list(k.shape)}"
+        )
+    if head_num not in (1, heads):
+        raise ParametersInvalid(f"head_num must be q's head count, {heads}, or the default 1, got {head_num}")

@@ -1,0 +1,3 @@
+from .exception import ParametersInvalid
+
+__all__ = ["ParametersInvalid"]
