@@ -64,7 +64,12 @@ def flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **kernel_options: Any) -
     """Compiled FlexAttention with every block declared full, which skips its mask function."""
     indices, counts = (table[None].int() for table in _tables(mask))
     block_mask = BlockMask.from_kv_blocks(
-        torch.zeros_like(counts), torch.zeros_like(indices), counts, indices, BLOCK, seq_lengths=(q.shape[2], k.shape[2])
+        torch.zeros_like(counts),
+        torch.zeros_like(indices),
+        counts,
+        indices,
+        BLOCK,
+        seq_lengths=(q.shape[2], k.shape[2]),
     )
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(q, k, v, block_mask=block_mask, kernel_options=kernel_options or None)

@@ -32,8 +32,9 @@ void check_limits(const Attention& call) {
   CHECK_ARGUMENT(call.query.scalar_type() != at::kFloat, "query must be float16 or bfloat16 on the NPU, got Float");
   CHECK_ARGUMENT(call.head_dim <= 128, "query's head size must be at most 128 on the NPU, got ", call.head_dim);
   const int64_t multiple = is_ascend950() ? 16 : 128;
-  CHECK_ARGUMENT(call.block_kv % multiple == 0, "the key block size (blockshape[1] or block_shape[1]) must be a multiple of ",
-              multiple, " on ", chip_name(), ", got ", call.block_kv);
+  CHECK_ARGUMENT(call.block_kv % multiple == 0,
+                 "the key block size (blockshape[1] or block_shape[1]) must be a multiple of ", multiple, " on ",
+                 chip_name(), ", got ", call.block_kv);
   check_plain_format(call.query, "query");
   check_plain_format(call.key, "key");
   check_plain_format(call.value, "value");
@@ -42,12 +43,12 @@ void check_limits(const Attention& call) {
 void check_rainfusion_limits(const Attention& call, const BlockTables& tables) {
   const int64_t group = call.q_heads / call.kv_heads;
   CHECK_ARGUMENT(group < 128 && 128 % group == 0,
-              "query heads per key head must be a power of two below 128 on the NPU, got ", group);
+                 "query heads per key head must be a power of two below 128 on the NPU, got ", group);
   CHECK_ARGUMENT(tables.indices.numel() < kOffsetLimit, "select_idx must have under 2^32 entries on the NPU, got ",
-              tables.indices.numel());
+                 tables.indices.numel());
   const int64_t sample_elements = std::ranges::max(call.kv_lens) * call.kv_heads * padded_head_dim(call);
   CHECK_ARGUMENT(!call.packed || sample_elements < kOffsetLimit,
-              "one sample of key must have under 2^32 elements on the NPU, got ", sample_elements);
+                 "one sample of key must have under 2^32 elements on the NPU, got ", sample_elements);
 }
 
 // 950 takes only 4. Elsewhere 1, a float16 softmax, exists only for float16 inputs.
@@ -71,7 +72,9 @@ struct PaddedOperands {
         out(at::empty(query.sizes(), query.options())),
         layout(call.packed ? "TND" : "BNSD") {}
 
-  at::Tensor pad(const at::Tensor& tensor) const { return padding ? at::constant_pad_nd(tensor, {0, padding}) : tensor; }
+  at::Tensor pad(const at::Tensor& tensor) const {
+    return padding ? at::constant_pad_nd(tensor, {0, padding}) : tensor;
+  }
   at::Tensor result() const { return padding ? out.narrow(-1, 0, head_dim).contiguous() : out; }
 
   const int64_t head_dim, padding;
@@ -86,7 +89,8 @@ void fill_unwritten(const Attention& call, const at::Tensor& result, double valu
   for (const SampleRun& run : call.runs) {
     if (run.q_len == 0) continue;
     const int64_t block = std::min(call.block_q, run.q_len);
-    const at::Tensor tokens = is_empty(run).unsqueeze(-1).expand({-1, -1, -1, block}).flatten(2).narrow(2, 0, run.q_len);
+    const at::Tensor tokens =
+        is_empty(run).unsqueeze(-1).expand({-1, -1, -1, block}).flatten(2).narrow(2, 0, run.q_len);
     call.queries_of(run, result).masked_fill_(tokens.unsqueeze(-1), value);
   }
   fill_padding_rows(call, result, value);
@@ -117,7 +121,8 @@ struct NpuAttention {
   static AttentionResult from_mask(const Attention& call, const at::Tensor& mask, bool wants_lse) {
     check_limits(call);
     const at::Tensor lse = filled_lse(call, wants_lse ? kNothingSelected : kNotComputed);
-    if (call.query.numel() == 0 || call.key.numel() == 0) return {at::zeros(call.query.sizes(), call.query.options()), lse};
+    if (call.query.numel() == 0 || call.key.numel() == 0)
+      return {at::zeros(call.query.sizes(), call.query.options()), lse};
 
     const PaddedOperands padded(call);
     const int64_t block_shape[] = {call.block_q, call.block_kv};

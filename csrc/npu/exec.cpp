@@ -11,16 +11,16 @@
 #include "ops/check.h"
 
 // Null where CANN lacks the function.
-#define CANN_OPTIONAL(name)                                                                      \
-  [] {                                                                                           \
-    static const auto function = reinterpret_cast<decltype(&cann::name)>(find_symbol(#name));    \
-    return function;                                                                             \
+#define CANN_OPTIONAL(name)                                                                   \
+  [] {                                                                                        \
+    static const auto function = reinterpret_cast<decltype(&cann::name)>(find_symbol(#name)); \
+    return function;                                                                          \
   }()
 
-#define CANN_REQUIRED(name)                                                                              \
-  [] {                                                                                                   \
-    static const auto function = reinterpret_cast<decltype(&cann::name)>(require_symbol(#name, "8.0"));  \
-    return function;                                                                                     \
+#define CANN_REQUIRED(name)                                                                             \
+  [] {                                                                                                  \
+    static const auto function = reinterpret_cast<decltype(&cann::name)>(require_symbol(#name, "8.0")); \
+    return function;                                                                                    \
   }()
 
 namespace mindiesd::npu {
@@ -88,10 +88,10 @@ aclTensor* Call::describe(const at::Tensor& tensor) {
   check_plain_format(tensor, "an input");
   const int64_t storage_elements = tensor.storage().nbytes() / tensor.element_size();
   aclTensor*& handle = tensors_.emplace_back();
-  handle = CANN_REQUIRED(aclCreateTensor)(tensor.sizes().data(), tensor.dim(), acl_dtype(tensor.scalar_type()),
-                                          tensor.strides().data(), tensor.storage_offset(),
-                                          format_for_rank(tensor.dim()), &storage_elements, 1,
-                                          const_cast<void*>(tensor.storage().data()));
+  handle =
+      CANN_REQUIRED(aclCreateTensor)(tensor.sizes().data(), tensor.dim(), acl_dtype(tensor.scalar_type()),
+                                     tensor.strides().data(), tensor.storage_offset(), format_for_rank(tensor.dim()),
+                                     &storage_elements, 1, const_cast<void*>(tensor.storage().data()));
   TORCH_CHECK(handle, "aclCreateTensor failed for an argument of ", entry_.name);
   return handle;
 }
@@ -141,9 +141,9 @@ void Call::release() {
 void check_plain_format(const at::Tensor& tensor, const char* name) {
   const int64_t format = at_npu::native::get_npu_format(tensor);
   CHECK_ARGUMENT(format == ACL_FORMAT_ND || format == ACL_FORMAT_NCHW || format == ACL_FORMAT_NHWC ||
-                  format == ACL_FORMAT_NCL || format == ACL_FORMAT_NCDHW,
-              name, " must be in a plain NPU format, got private format ", format,
-              "; convert it with torch_npu.npu_format_cast(tensor, 2)");
+                     format == ACL_FORMAT_NCL || format == ACL_FORMAT_NCDHW,
+                 name, " must be in a plain NPU format, got private format ", format,
+                 "; convert it with torch_npu.npu_format_cast(tensor, 2)");
 }
 
 std::string chip_name() {

@@ -16,9 +16,9 @@
 
 #include "npu/aclnn.h"
 
-#define EXEC_NPU_CMD(name, ...)                                                                           \
-  do {                                                                                                    \
-    static const ::mindiesd::npu::EntryPoint entry_point(#name, ::mindiesd::npu::cann::name##Since);      \
+#define EXEC_NPU_CMD(name, ...)                                                                                  \
+  do {                                                                                                           \
+    static const ::mindiesd::npu::EntryPoint entry_point(#name, ::mindiesd::npu::cann::name##Since);             \
     ::mindiesd::npu::execute<decltype(::mindiesd::npu::cann::name##GetWorkspaceSize)>(entry_point, __VA_ARGS__); \
   } while (false)
 

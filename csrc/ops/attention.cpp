@@ -15,14 +15,14 @@ namespace {
 
 void check_device(const at::Tensor& tensor, const char* name, const at::Tensor& query) {
   CHECK_ARGUMENT(tensor.device() == query.device(), name, " must be on query's device, ", query.device(), ", got ",
-              tensor.device());
+                 tensor.device());
 }
 
 void check_operand(const at::Tensor& tensor, const char* name, const at::Tensor& query, const std::string& layout) {
   CHECK_ARGUMENT(tensor.dim() == static_cast<int64_t>(layout.size()), name, " must have ", layout.size(),
-              " dimensions in the ", layout, " layout, got shape ", tensor.sizes());
+                 " dimensions in the ", layout, " layout, got shape ", tensor.sizes());
   CHECK_ARGUMENT(tensor.scalar_type() == query.scalar_type(), name, " must have query's dtype, ", query.scalar_type(),
-              ", got ", tensor.scalar_type());
+                 ", got ", tensor.scalar_type());
   check_device(tensor, name, query);
 }
 
@@ -30,19 +30,19 @@ void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Te
                     const std::string& layout) {
   const auto dtype = query.scalar_type();
   CHECK_ARGUMENT(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
-              "query must be float32, float16 or bfloat16, got ", dtype);
+                 "query must be float32, float16 or bfloat16, got ", dtype);
   check_operand(query, "query", query, layout);
   check_operand(key, "key", query, layout);
   check_operand(value, "value", query, layout);
   CHECK_ARGUMENT(query.size(-1) >= 1 && query.size(-1) <= kMaxHeadDim, "query's head size must be between 1 and ",
-              kMaxHeadDim, ", got ", query.size(-1));
+                 kMaxHeadDim, ", got ", query.size(-1));
   CHECK_ARGUMENT(key.size(-1) == query.size(-1), "key must have query's head size, ", query.size(-1), ", got ",
-              key.size(-1));
+                 key.size(-1));
   CHECK_ARGUMENT(value.sizes() == key.sizes(), "value must have key's shape, ", key.sizes(), ", got ", value.sizes());
   CHECK_ARGUMENT(key.size(1) >= 1 && query.size(1) % key.size(1) == 0, "key's head count must divide query's, ",
-              query.size(1), ", got ", key.size(1));
+                 query.size(1), ", got ", key.size(1));
   CHECK_ARGUMENT(layout == "TND" || key.size(0) == query.size(0), "key must have query's batch size, ", query.size(0),
-              ", got ", key.size(0));
+                 ", got ", key.size(0));
 }
 
 std::vector<int64_t> sample_lengths(at::OptionalIntArrayRef given, const char* name, const at::Tensor& tensor,
@@ -52,19 +52,19 @@ std::vector<int64_t> sample_lengths(at::OptionalIntArrayRef given, const char* n
   const auto lengths = omitted ? std::vector<int64_t>(packed ? 1 : tensor.size(0), tokens) : given->vec();
   const at::IntArrayRef shown = lengths;
   for (const int64_t length : lengths) {
-    CHECK_ARGUMENT(length >= 0 && length <= tokens, name, " must hold per-sample (not cumulative) lengths between 0 and ",
-                tokens, ", got ", shown);
+    CHECK_ARGUMENT(length >= 0 && length <= tokens, name,
+                   " must hold per-sample (not cumulative) lengths between 0 and ", tokens, ", got ", shown);
     CHECK_ARGUMENT(length <= kMaxSampleTokens, name, ": a sample may have at most ", kMaxSampleTokens, " tokens, got ",
-                length);
+                   length);
   }
   if (packed) {
     const int64_t total = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
     const bool cumulative = lengths.back() == tokens && std::is_sorted(lengths.begin(), lengths.end());
     CHECK_ARGUMENT(total == tokens, name, " must sum to the ", tokens, " packed tokens, got ", shown,
-                cumulative ? ": these look cumulative, but each sample's own length is expected" : "");
+                   cumulative ? ": these look cumulative, but each sample's own length is expected" : "");
   } else {
-    CHECK_ARGUMENT(static_cast<int64_t>(lengths.size()) == tensor.size(0), name, " must hold one length for each of the ",
-                tensor.size(0), " samples, got ", shown);
+    CHECK_ARGUMENT(static_cast<int64_t>(lengths.size()) == tensor.size(0), name,
+                   " must hold one length for each of the ", tensor.size(0), " samples, got ", shown);
   }
   return lengths;
 }
@@ -91,11 +91,11 @@ at::Tensor unpack(const at::Tensor& tensor, int64_t first, int64_t samples, int6
 
 void check_table(const at::Tensor& table, const char* name, int64_t rank, const Attention& call) {
   CHECK_ARGUMENT(table.scalar_type() == at::kLong || table.scalar_type() == at::kInt, name,
-              " must be int32 or int64, got ", table.scalar_type());
+                 " must be int32 or int64, got ", table.scalar_type());
   check_device(table, name, call.query);
   CHECK_ARGUMENT(table.dim() == rank && table.size(0) == call.table_rows && table.size(1) == call.q_heads, name,
-              " must have shape [", call.table_rows, ", ", call.q_heads, rank == 3 ? ", width]" : "]",
-              " (query blocks of all samples, query heads), got ", table.sizes());
+                 " must have shape [", call.table_rows, ", ", call.q_heads, rank == 3 ? ", width]" : "]",
+                 " (query blocks of all samples, query heads), got ", table.sizes());
 }
 
 }  // namespace
@@ -124,16 +124,17 @@ Attention check_attention(const AttentionArgumentNames& names, const at::Tensor&
                           const at::Tensor& value, at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens,
                           at::OptionalIntArrayRef kv_lens, const std::string& q_layout, const std::string& kv_layout,
                           int64_t kv_heads, double scale, int64_t inner_precise) {
-  CHECK_ARGUMENT(q_layout == "TND" || q_layout == "BNSD", "q_input_layout must be 'TND' or 'BNSD', got '", q_layout, "'");
+  CHECK_ARGUMENT(q_layout == "TND" || q_layout == "BNSD", "q_input_layout must be 'TND' or 'BNSD', got '", q_layout,
+                 "'");
   CHECK_ARGUMENT(kv_layout == q_layout, "kv_input_layout must equal q_input_layout, '", q_layout, "', got '", kv_layout,
-              "'");
+                 "'");
   check_operands(query, key, value, q_layout);
   CHECK_ARGUMENT(kv_heads == 1 || kv_heads == key.size(1), names.kv_heads, " must be key's head count, ", key.size(1),
-              ", or the default 1, got ", kv_heads);
+                 ", or the default 1, got ", kv_heads);
   CHECK_ARGUMENT(block_shape.size() == 2 && block_shape[0] > 0 && block_shape[1] > 0, names.block_shape,
-              " must be two positive sizes, got ", block_shape);
-  CHECK_ARGUMENT(std::abs(scale) <= std::numeric_limits<float>::max() / 2, names.scale, " must be finite in float32, got ",
-              scale);
+                 " must be two positive sizes, got ", block_shape);
+  CHECK_ARGUMENT(std::abs(scale) <= std::numeric_limits<float>::max() / 2, names.scale,
+                 " must be finite in float32, got ", scale);
 
   Attention call;
   call.query = query;
@@ -149,7 +150,7 @@ Attention check_attention(const AttentionArgumentNames& names, const at::Tensor&
   call.q_lens = sample_lengths(q_lens, names.q_lens, query, call.packed);
   call.kv_lens = sample_lengths(kv_lens, names.kv_lens, key, call.packed);
   CHECK_ARGUMENT(call.q_lens.size() == call.kv_lens.size(), names.q_lens, " and ", names.kv_lens,
-              " must describe the same number of samples, got ", call.q_lens.size(), " and ", call.kv_lens.size());
+                 " must describe the same number of samples, got ", call.q_lens.size(), " and ", call.kv_lens.size());
   call.scale = scale;
   call.inner_precise = inner_precise;
   group_samples(call);
@@ -168,16 +169,16 @@ at::Tensor check_mask(const Attention& call, const OptionalTensor& mask) {
   const auto shape = call.mask_shape();
   if (!mask.has_value() || !mask->defined()) return at::ones(shape, call.query.options().dtype(at::kBool));
   CHECK_ARGUMENT(at::isIntegralType(mask->scalar_type(), /*includeBool=*/true),
-              "block_sparse_mask must be int8, another integer type or bool, got ", mask->scalar_type());
+                 "block_sparse_mask must be int8, another integer type or bool, got ", mask->scalar_type());
   check_device(*mask, "block_sparse_mask", call.query);
   CHECK_ARGUMENT(mask->sizes() == shape, "block_sparse_mask must have shape ", at::IntArrayRef(shape),
-              " (samples, query heads, query blocks, key blocks), got ", mask->sizes());
+                 " (samples, query heads, query blocks, key blocks), got ", mask->sizes());
   return mask->ne(0);
 }
 
 void check_absent(const OptionalTensor& tensor, const char* name, const char* reason) {
   CHECK_ARGUMENT(!tensor.has_value() || !tensor->defined(), name, " must be None because ", reason,
-              ", got a tensor of shape ", tensor->sizes());
+                 ", got a tensor of shape ", tensor->sizes());
 }
 
 void fill_padding_rows(const Attention& call, const at::Tensor& result, double value) {

@@ -84,7 +84,8 @@ struct AttentionOperators {
     check_absent(attn_mask, "attn_mask", "it is reserved");
     check_absent(block_table, "block_table", "it is reserved");
     CHECK_ARGUMENT(mask_type == 0, "mask_type is reserved and must be 0, got ", mask_type);
-    CHECK_ARGUMENT(block_size == 0, "block_size is reserved and must be 0 (blockshape sets the blocks), got ", block_size);
+    CHECK_ARGUMENT(block_size == 0, "block_size is reserved and must be 0 (blockshape sets the blocks), got ",
+                   block_size);
     const Attention call =
         check_attention({"blockshape", "actual_seq_qlen", "actual_seq_kvlen", "head_num", "scale"}, query, key, value,
                         blockshape, q_lens, kv_lens, q_layout, kv_layout, head_num, scale, inner_precise);

@@ -28,13 +28,13 @@ void check_table_values(const Attention& call, const BlockTables& tables) {
       for (int64_t head = 0; head < call.q_heads; ++head) {
         const int64_t count = counts[row][head];
         CHECK_ARGUMENT(count >= 0 && count <= width, "select_num_idx[", row, ", ", head,
-                    "] must be between 0 and select_idx's width, ", width, ", got ", count);
+                       "] must be between 0 and select_idx's width, ", width, ", got ", count);
         const auto blocks = indices[row][head];
         for (int64_t i = 0; i < count; ++i) {
           CHECK_ARGUMENT(blocks[i] >= 0 && blocks[i] < run.kv_blocks, "select_idx[", row, ", ", head, ", ", i,
-                      "] must name one of its sample's ", run.kv_blocks, " key blocks, got ", blocks[i]);
+                         "] must name one of its sample's ", run.kv_blocks, " key blocks, got ", blocks[i]);
           CHECK_ARGUMENT(!must_ascend || i == 0 || blocks[i] > blocks[i - 1], "select_idx[", row, ", ", head,
-                      "] must be strictly ascending on the NPU, got ", blocks[i], " after ", blocks[i - 1]);
+                         "] must be strictly ascending on the NPU, got ", blocks[i], " after ", blocks[i - 1]);
         }
       }
     }

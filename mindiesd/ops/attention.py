@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._arguments import as_choice, as_int, as_ints, as_tensor, call_checked, softmax_scale
+from ._fakes import register_fake
 
 
 def _fake_rainfusion(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -18,9 +19,9 @@ def _fake_block_sparse(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor
     return out, lse.unsqueeze(-1)
 
 
-torch.library.register_fake("mindie::rainfusionattention_mindie_sd", _fake_rainfusion)
-torch.library.register_fake("mindiesd::rainfusionattention", _fake_rainfusion)
-torch.library.register_fake("mindiesd::block_sparse_attention", _fake_block_sparse)
+register_fake("mindie::rainfusionattention_mindie_sd", _fake_rainfusion)
+register_fake("mindiesd::rainfusionattention", _fake_rainfusion)
+register_fake("mindiesd::block_sparse_attention", _fake_block_sparse)
 
 
 @overload

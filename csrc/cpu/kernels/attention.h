@@ -104,7 +104,7 @@ class FlashAttention {
     }
     // Subtracting before scaling keeps the heaviest weight at exactly 1, however large the scores.
     const auto weight = [&](int key, int v) {
-      const Vec result = exp2_nonpositive<kPerWord == 2>((scores[key * kVecs + v] - top[v]) * to_log2);
+      const Vec result = exp2_nonpositive((scores[key * kVecs + v] - top[v]) * to_log2);
       sum[v] += result;
       return result;
     };

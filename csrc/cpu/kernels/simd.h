@@ -124,9 +124,8 @@ inline void convert_row(To* target, const From* source, int count) {
   __builtin_memcpy(target + i, out, (count - i) * sizeof(To));
 }
 
-// 2^x for x <= 0; NaN stays NaN. The relative error is 2e-7, or 1e-4 when kRough. Results under 2^-100 become zero,
+// 2^x for x <= 0; NaN stays NaN. The relative error is 2e-7. Results under 2^-100 become zero,
 // because subnormal operands would stall the products that follow.
-template <bool kRough = false>
 MINDIESD_INLINE Vec exp2_nonpositive(Vec x) {
 #if defined(__AVX512F__)
   const Vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
@@ -135,11 +134,9 @@ MINDIESD_INLINE Vec exp2_nonpositive(Vec x) {
   const Vec shifted = (x - 0.5f) + 0x1.8p23f;
   const Vec f = x - (shifted - 0x1.8p23f);
 #endif
-  // Minimax fits of 2^f on [0, 1] that are exact at 0.
+  // A minimax fit of 2^f on [0, 1] that is exact at 0.
   const Vec power =
-      kRough ? ((0.077067042f * f + 0.22764499f) * f + 0.69511679f) * f + 1.0f
-             : ((((0.0018671301f * f + 0.0090170304f) * f + 0.055799913f) * f + 0.24016445f) * f + 0.69315131f) * f +
-                   1.0f;
+      ((((0.0018671301f * f + 0.0090170304f) * f + 0.055799913f) * f + 0.24016445f) * f + 0.69315131f) * f + 1.0f;
 #if defined(__AVX512F__)
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), power, x);
 #else

@@ -1,0 +1,141 @@
+"""RainFusion beside dense attention, on DINOv2-small's own queries, keys and values for a real photograph."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mindiesd
+from mindiesd.rainfusion.attention import blocks_to_keep
+from mindiesd.rainfusion.geometry import Clip, Geometry
+
+# isort: split
+import torch
+from torch import Tensor
+
+MODEL = "facebook/dinov2-small"
+PIXELS, GRID, HEADS, HEAD_SIZE, BLOCK = 896, 64, 6, 64, 128
+SPARSITIES = (0.5, 0.7, 0.8, 0.9)
+Layer = tuple[Tensor, ...]  # Q, K and V, each [1, heads, 1 + GRID * GRID, head size]
+
+
+def photograph() -> Tensor:
+    from skimage import data
+
+    image = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 255
+    return torch.nn.functional.interpolate(image, size=PIXELS, mode="bicubic").clamp(0, 1)
+
+
+def real_layers(image: Tensor) -> list[Layer]:
+    from transformers import AutoModel
+
+    try:
+        model = AutoModel.from_pretrained(MODEL).eval()
+    except OSError as error:
+        sys.exit(
+            f"Could not download {MODEL}; is there a network? ({str(error).splitlines()[0]})\n"
+            "To run on synthetic input instead: make demo ARGS=--synthetic"
+        )
+    projections: dict[str, list[Tensor]] = {"q": [], "k": [], "v": []}
+
+    def record(kind: str, module: Any, inputs: Any, output: Tensor) -> None:
+        projections[kind].append(output.unflatten(-1, (HEADS, HEAD_SIZE)).transpose(1, 2))
+
+    for name, module in model.named_modules():
+        if name.endswith((".query", ".key", ".value", ".q_proj", ".k_proj", ".v_proj")):
+            module.register_forward_hook(partial(record, name.rsplit(".", 1)[1][0]))
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    model((image - mean) / deviation)
+    return list(zip(*(projections[kind][::2] for kind in "qkv"), strict=True))
+
+
+def synthetic_layers() -> list[Layer]:
+    """Smooth random fields, so that neighbouring tokens resemble each other as an image's do."""
+    torch.manual_seed(0)
+    fields = torch.nn.functional.interpolate(torch.randn(2 * HEADS, HEAD_SIZE, 6, 6), size=GRID, mode="bicubic")
+    tokens = torch.nn.functional.pad(fields.flatten(2), (1, 0)).mT.contiguous()
+    features, values = tokens.view(2, 1, HEADS, -1, HEAD_SIZE)
+    return [(features, features, values)]
+
+
+def rainfusion(q: Tensor, k: Tensor, v: Tensor, sparsity: float) -> Tensor:
+    return mindiesd.sparse_attention(
+        q,
+        k,
+        v,
+        sparse_type="rf_v2",
+        sparsity=sparsity,
+        txt_len=1,  # the class token
+        latent_shape_q=(1, GRID, GRID),
+        protect_first_frame=False,  # an image is all first frame
+    )
+
+
+def timed(attention: Callable[..., Tensor], layer: Layer) -> tuple[Tensor, float]:
+    out, times = attention(*layer), []
+    for _ in range(3):
+        start = time.perf_counter()
+        attention(*layer)
+        times.append(time.perf_counter() - start)
+    return out, min(times)
+
+
+def print_comparison(layers: list[Layer]) -> None:
+    dense = [timed(torch.nn.functional.scaled_dot_product_attention, layer) for layer in layers]
+    dense_seconds = statistics.mean(seconds for _, seconds in dense)
+    print(f"{'sparsity':>10} {'ms/layer':>9} {'speed-up':>9} {'relative error':>15}")
+    print(f"{'dense SDPA':>10} {dense_seconds * 1e3:9.1f}")
+    for sparsity in (0, *SPARSITIES):
+        sparse = [timed(partial(rainfusion, sparsity=sparsity), layer) for layer in layers]
+        seconds = statistics.mean(seconds for _, seconds in sparse)
+        errors = [(a - b).norm().item() / b.norm().item() for (a, _), (b, _) in zip(sparse, dense, strict=True)]
+        print(f"{sparsity:10.1f} {seconds * 1e3:9.1f} {dense_seconds / seconds:8.2f}x {statistics.mean(errors):15.3f}")
+
+
+def selected_blocks(layer: Layer, sparsity: float) -> Tensor:
+    """The first head's selection, from the internal steps that sparse_attention runs."""
+    geometry = Geometry(1 + GRID * GRID, BLOCK, False, (Clip(1, 1, GRID, GRID),))
+    steps, numbers = torch.ops.mindiesd_internal, geometry.encode()
+    means = [steps.permute_and_pool(x, 2, numbers)[1] for x in layer[:2]]
+    indices, counts = steps.select_blocks(*means, numbers, numbers, 1.0, blocks_to_keep(geometry.blocks, sparsity))
+    mask = torch.zeros(geometry.blocks, geometry.blocks)
+    for row, count in enumerate(counts[:, 0]):
+        mask[row, indices[row, 0, :count]] = 1
+    return mask
+
+
+def save_picture(layer: Layer, image: Tensor | None, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(16, 3.5), layout="constrained")
+    first, *others = figure.subplots(1, 1 + len(SPARSITIES))
+    first.imshow(layer[0][0, 0, 1:, 0].view(GRID, GRID) if image is None else image[0].permute(1, 2, 0))
+    first.set(title="input", xticks=[], yticks=[])
+    for axes, sparsity in zip(others, SPARSITIES, strict=True):
+        axes.imshow(selected_blocks(layer, sparsity), cmap="Blues")
+        axes.set(title=f"blocks kept at sparsity {sparsity}", xlabel="key block", ylabel="query block")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=100)
+    print(f"Saved the selected blocks to {path}")
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--synthetic", action="store_true", help="use random fields, which needs no network")
+    parser.add_argument("--picture", type=Path, default=Path("build/selected_blocks.png"))
+    options = parser.parse_args()
+    image = None if options.synthetic else photograph()
+    layers = synthetic_layers() if image is None else real_layers(image)
+    source = "Synthetic input" if image is None else f"Every second layer of {MODEL}"
+    print(f"{source}: {1 + GRID * GRID} tokens, {HEADS} heads of {HEAD_SIZE}, float32 on the CPU")
+    print_comparison(layers)
+    save_picture(layers[len(layers) // 2], image, options.picture)
+
+
+if __name__ == "__main__":
+    main()

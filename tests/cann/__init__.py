@@ -1,0 +1,67 @@
+"""Builds the stand-in for CANN, and lets a process that runs on it look inside."""
+
+import ctypes
+import importlib.util
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+HERE = Path(__file__).parent
+LIBRARIES = ("hccl", "ascendcl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "nnopbase", "opapi")
+
+
+def _unimplemented_functions():
+    """Weak definitions of all that torch_npu links to, which fail loudly unless the stand-in has its own."""
+    spec = importlib.util.find_spec("torch_npu")
+    assert spec is not None, "the NPU tests need torch_npu: run `make test`"
+    root = Path(spec.origin).parent
+    binaries = [*root.glob("_C.*.so"), *root.glob("lib/*.so")]
+    listing = subprocess.run(["nm", "-D", "--undefined-only", *binaries], capture_output=True, text=True, check=True)
+    names = sorted(set(re.findall(r"U ((?:acl|rt|Msprof|Hccl)\w+)$", listing.stdout, re.MULTILINE)))
+    template = 'extern "C" __attribute__((weak)) int {0}() {{ return std::fputs("stand-in lacks {0}\\n", stderr), 1; }}'
+    return "\n".join(["#include <cstdio>", *map(template.format, names)])
+
+
+def build(folder, *defines):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "unimplemented.cpp").write_text(_unimplemented_functions())
+    # One translation unit compiles fastest.
+    (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in sorted(HERE.glob("*.cpp"))))
+    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *(f"-D{name}" for name in defines)]
+    subprocess.run(["g++", *flags, "all.cpp", "unimplemented.cpp", "-o", "stand_in.so"], cwd=folder, check=True)
+    for name in LIBRARIES:
+        (folder / f"lib{name}.so").unlink(missing_ok=True)
+        (folder / f"lib{name}.so").symlink_to("stand_in.so")
+    return folder
+
+
+def environment(folder, **settings):
+    """For a child process, since the loader reads its search path only at start."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ASCEND_")}
+    search_path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    return inherited | {"LD_LIBRARY_PATH": search_path, "CANN_STAND_IN": str(folder)} | settings
+
+
+def in_use():
+    return "CANN_STAND_IN" in os.environ
+
+
+class Controls:
+    def __init__(self):
+        self._library = ctypes.CDLL("libopapi.so")
+        self._library.stand_in_state.restype = ctypes.c_char_p
+
+    def state(self):
+        return json.loads(self._library.stand_in_state())
+
+    def fail(self, point, nth=1):
+        self._library.stand_in_fail(point.encode(), nth)
+
+    def set_workspace_size(self, size):
+        self._library.stand_in_set_workspace_size(ctypes.c_uint64(size))
+
+    def assert_no_leaks(self):
+        leaks = self.state()["leaks"]
+        assert not any(leaks.values()), leaks

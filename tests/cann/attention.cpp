@@ -1,0 +1,214 @@
+// aclnnRainFusionAttention and aclnnBlockSparseAttention. They refuse what CANN refuses, and give NaN wherever CANN's
+// result is undefined.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "stand_in.h"
+
+namespace {
+
+int64_t blocks_in(int64_t tokens, int64_t block) { return (tokens + block - 1) / block; }
+
+struct Problem {
+  aclTensor query, key, value, out;
+  bool packed;
+  std::vector<int64_t> q_lens = {}, kv_lens = {};
+  int64_t block_q = 0, block_kv = 0;
+  double scale = 0;
+
+  int64_t heads() const { return query.shape[1]; }
+  int64_t dim() const { return query.shape.back(); }
+
+  // Tokens are counted within the sample.
+  int64_t position(const std::vector<int64_t>& lengths, int64_t sample, int64_t token) const {
+    return std::accumulate(lengths.begin(), lengths.begin() + sample, token);
+  }
+
+  std::vector<double> read(const aclTensor& tensor, const std::vector<int64_t>& lengths, int64_t sample, int64_t head,
+                           int64_t token) const {
+    std::vector<double> row(dim());
+    const int64_t at = position(lengths, sample, token);
+    for (int64_t d = 0; d < dim(); ++d)
+      row[d] = packed ? tensor.get({at, head, d}) : tensor.get({sample, head, token, d});
+    return row;
+  }
+
+  void write(const aclTensor& tensor, int64_t sample, int64_t head, int64_t token, int64_t d, double value) const {
+    packed ? tensor.set({position(q_lens, sample, token), head, d}, value)
+           : tensor.set({sample, head, token, d}, value);
+  }
+
+  void attend_block(int64_t sample, int64_t head, int64_t block, const std::vector<int64_t>& selected,
+                    const aclTensor* lse) const {
+    std::vector<std::vector<double>> keys, values;
+    const int64_t kv_head = head / (heads() / key.shape[1]);
+    for (const int64_t j : selected) {
+      for (int64_t token = j * block_kv; token < std::min((j + 1) * block_kv, kv_lens[sample]); ++token) {
+        keys.push_back(read(key, kv_lens, sample, kv_head, token));
+        values.push_back(read(value, kv_lens, sample, kv_head, token));
+      }
+    }
+    if (keys.empty()) return;
+    for (int64_t token = block * block_q; token < std::min((block + 1) * block_q, q_lens[sample]); ++token) {
+      const auto q = read(query, q_lens, sample, head, token);
+      std::vector<double> scores, mixed(dim());
+      for (const auto& k : keys) scores.push_back(scale * std::inner_product(q.begin(), q.end(), k.begin(), 0.0));
+      const double top = std::ranges::max(scores);
+      double total = 0;
+      for (size_t i = 0; i < scores.size(); ++i) {
+        const double weight = std::exp(scores[i] - top);
+        total += weight;
+        for (size_t d = 0; d < mixed.size(); ++d) mixed[d] += weight * values[i][d];
+      }
+      for (int64_t d = 0; d < dim(); ++d) write(out, sample, head, token, d, mixed[d] / total);
+      if (lse) write(*lse, sample, head, token, 0, top + std::log(total));
+    }
+  }
+
+  // select(sample, head, block, table row) lists the key blocks. None leaves the rows unwritten.
+  template <typename Select>
+  void run(const aclTensor* lse, Select select) const {
+    out.poison();
+    if (lse) lse->poison();
+    for (int64_t sample = 0, row = 0; sample < std::ssize(q_lens); ++sample) {
+      for (int64_t block = 0; block < blocks_in(q_lens[sample], block_q); ++block, ++row) {
+        for (int64_t head = 0; head < heads(); ++head) {
+          attend_block(sample, head, block, select(sample, head, block, row), lse);
+        }
+      }
+    }
+  }
+};
+
+std::vector<int64_t> checked_lengths(const aclIntArray* given, const aclTensor& tensor, bool packed) {
+  if (packed) {
+    require(given && !given->values.empty(), kTilingFailed, "TND needs both length lists");
+    require(std::accumulate(given->values.begin(), given->values.end(), int64_t{0}) == tensor.shape[0], kTilingFailed,
+            "the lengths do not sum to the tokens");
+    return given->values;
+  }
+  if (!given || std::ssize(given->values) != tensor.shape[0]) return std::vector(tensor.shape[0], tensor.shape[2]);
+  require(std::ranges::max(given->values) <= tensor.shape[2], kTilingFailed, "a length exceeds S");
+  return given->values;
+}
+
+Problem checked_problem(const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* out,
+                        const std::vector<int64_t>& block, const aclIntArray* q_lens, const aclIntArray* kv_lens,
+                        const char* q_layout, const char* kv_layout, int64_t kv_heads, double scale, int64_t precise) {
+  require(query && key && value && out && q_layout && kv_layout, kNullArgument, "a required argument is null");
+  const std::string layout = q_layout;
+  require((layout == "TND" || layout == "BNSD") && layout == kv_layout, kInvalidArgument, "bad layouts");
+  require(query->dtype == kFloat16 || query->dtype == kBFloat16, kInvalidArgument, "bad dtype");
+  for (const aclTensor* tensor : {query, key, value, out}) {
+    require(tensor->dtype == query->dtype, kInvalidArgument, "mixed dtypes");
+    require(tensor->rank() == std::ssize(layout), kInternalNull, "wrong rank");
+    require(tensor->shape.back() == query->shape.back(), kInternalNull, "head sizes differ");
+    require(std::ranges::min(tensor->shape) > 0, kTilingFailed, "empty tensor");
+  }
+  require(out->shape == query->shape, kInternalNull, "wrong output shape");
+  require(kv_heads == key->shape[1] && query->shape[1] % kv_heads == 0, kInternalNull, "wrong numKeyValueHeads");
+  require(query->shape.back() == 64 || query->shape.back() == 128, kTilingFailed, "D must be 64 or 128");
+  require(block.size() >= 2 && block[0] > 0 && block[1] > 0, kInvalidArgument, "bad blockShape");
+  require(block[1] % (is_ascend950() ? 16 : 128) == 0, kTilingFailed, "bad KV block size");
+  require(is_ascend950() ? precise == 4 : precise == 0 || (precise == 1 && query->dtype == kFloat16), kTilingFailed,
+          "bad innerPrecise");
+  Problem problem{*query, *key, *value, *out, layout == "TND"};
+  problem.q_lens = checked_lengths(q_lens, *query, problem.packed);
+  problem.kv_lens = checked_lengths(kv_lens, *key, problem.packed);
+  require(problem.q_lens.size() == problem.kv_lens.size(), kTilingFailed, "the length lists differ in size");
+  problem.block_q = block[0];
+  problem.block_kv = block[1];
+  problem.scale = static_cast<float>(scale);
+  return problem;
+}
+
+std::vector<int64_t> listed_blocks(const Problem& problem, const aclTensor& indices, const aclTensor& counts,
+                                   int64_t sample, int64_t head, int64_t row) {
+  const int64_t count = counts.get({row, head}), keys = problem.kv_lens[sample];
+  std::vector<int64_t> selected;
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t block = indices.get({row, head, i});
+    const bool misplaced_short_block = (block + 1) * problem.block_kv > keys && i != count - 1;
+    if (block < 0 || block >= blocks_in(keys, problem.block_kv) || misplaced_short_block) return {};
+    selected.push_back(block);
+  }
+  return selected;
+}
+
+}  // namespace
+
+extern "C" int aclnnRainFusionAttentionGetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* selectIdx,
+    const aclTensor* selectNumIdx, const aclIntArray* blockShape, const aclTensor* attenMask, const aclIntArray* qLens,
+    const aclIntArray* kvLens, const aclTensor* blockTable, char* qLayout, char* kvLayout, int64_t kvHeads,
+    int64_t maskType, double scale, int64_t innerPrecise, int64_t blockSize, const aclTensor* out, const aclTensor* lse,
+    uint64_t* workspaceSize, aclOpExecutor** executor) {
+  const auto plan = [&]() -> std::function<void()> {
+    require(!is_ascend950(), kNoKernel, "this chip has no RainFusionAttention");
+    require(selectIdx && selectNumIdx && blockShape, kNullArgument, "a required argument is null");
+    require(selectIdx->dtype == kInt64 && selectNumIdx->dtype == kInt64, kInvalidArgument, "tables must be int64");
+    require(!blockTable && maskType != 3, kNoKernel, "that variant is not compiled");
+    const Problem problem = checked_problem(query, key, value, out, blockShape->values, qLens, kvLens, qLayout,
+                                            kvLayout, kvHeads, scale, innerPrecise);
+    const int64_t group = problem.heads() / kvHeads;
+    require(group < 128 && 128 % group == 0, kTilingFailed, "unsupported head ratio");
+    return [=] {
+      problem.run(nullptr, [&](int64_t sample, int64_t head, int64_t, int64_t row) {
+        return listed_blocks(problem, *selectIdx, *selectNumIdx, sample, head, row);
+      });
+    };
+  };
+  return prepare("aclnnRainFusionAttention",
+                 {ARG(query), ARG(key), ARG(value), ARG(selectIdx), ARG(selectNumIdx), ARG(blockShape), ARG(attenMask),
+                  ARG(qLens), ARG(kvLens), ARG(blockTable), ARG(qLayout), ARG(kvLayout), ARG(kvHeads), ARG(maskType),
+                  ARG(scale), ARG(innerPrecise), ARG(blockSize), ARG(out), ARG(lse)},
+                 plan, workspaceSize, executor);
+}
+DEFINE_LAUNCH(aclnnRainFusionAttention)
+
+// Left out of the build that imitates CANN 8.5.
+#ifndef WITHOUT_BLOCK_SPARSE
+extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* mask,
+    const aclTensor* attenMask, const aclIntArray* blockShape, const aclIntArray* qLens, const aclIntArray* kvLens,
+    const aclTensor* blockTable, char* qLayout, char* kvLayout, int64_t kvHeads, int64_t maskType, double scale,
+    int64_t innerPrecise, int64_t blockSize, int64_t preTokens, int64_t nextTokens, int64_t lseFlag, aclTensor* out,
+    aclTensor* lse, uint64_t* workspaceSize, aclOpExecutor** executor) {
+  const auto plan = [&]() -> std::function<void()> {
+    require(mask && mask->dtype == kInt8, kInvalidArgument, "the mask must be int8");
+    require(!blockShape || blockShape->values.size() == 2, kInvalidArgument, "blockShape needs two elements");
+    require(!attenMask && !blockTable && maskType == 0 && blockSize == 0 && preTokens == INT32_MAX &&
+                nextTokens == INT32_MAX,
+            kInvalidArgument, "a reserved argument is set");
+    require(!qLens == !kvLens && (!qLens || (!qLens->values.empty() && !kvLens->values.empty())), kTilingFailed,
+            "lengths must be both given or both null");
+    const Problem problem =
+        checked_problem(query, key, value, out, blockShape ? blockShape->values : std::vector<int64_t>{128, 128}, qLens,
+                        kvLens, qLayout, kvLayout, kvHeads, scale, innerPrecise);
+    const int64_t queries = problem.packed ? std::ranges::max(problem.q_lens) : query->shape[2];
+    const int64_t keys = problem.packed ? std::ranges::max(problem.kv_lens) : key->shape[2];
+    require(mask->shape == std::vector<int64_t>{std::ssize(problem.q_lens), problem.heads(),
+                                                blocks_in(queries, problem.block_q), blocks_in(keys, problem.block_kv)},
+            kTilingFailed, "wrong mask shape");
+    auto lse_shape = query->shape;
+    lse_shape.back() = 1;
+    require(lseFlag == 0 ? !lse : lseFlag == 1 && lse && lse->dtype == kFloat32 && lse->shape == lse_shape,
+            kInvalidArgument, "softmaxLse does not match its flag");
+    return [=] {
+      problem.run(lse, [&](int64_t sample, int64_t head, int64_t block, int64_t) {
+        std::vector<int64_t> selected;
+        for (int64_t j = 0; j < mask->shape[3]; ++j) {
+          if (mask->get({sample, head, block, j}) == 1) selected.push_back(j);
+        }
+        return selected;
+      });
+    };
+  };
+  return prepare("aclnnBlockSparseAttention",
+                 {ARG(query), ARG(key), ARG(value), ARG(mask), ARG(blockShape), ARG(qLens), ARG(kvLens), ARG(kvHeads),
+                  ARG(scale), ARG(innerPrecise), ARG(lseFlag), ARG(out), ARG(lse)},
+                 plan, workspaceSize, executor);
+}
+DEFINE_LAUNCH(aclnnBlockSparseAttention)
+#endif

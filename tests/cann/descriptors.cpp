@@ -1,0 +1,162 @@
+// Handles, the two-phase call, and the controls that tests reach through ctypes.
+#include <pthread.h>
+
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "stand_in.h"
+
+namespace {
+
+std::recursive_mutex mutex;
+std::set<const void*> live_handles;
+std::map<std::string, int> countdowns;
+std::string last_arguments = "null", last_launch = "null";
+std::atomic<int> misuses, open_arenas, unreleased_arenas;
+std::atomic<uint64_t> next_workspace_size{4096};
+
+bool injected_failure(const std::string& point) {
+  const std::lock_guard lock(mutex);
+  return countdowns[point] > 0 && --countdowns[point] == 0;
+}
+
+template <typename T>
+T* track(T handle) {
+  const std::lock_guard lock(mutex);
+  T* tracked = new T(std::move(handle));
+  live_handles.insert(tracked);
+  return tracked;
+}
+
+template <typename T>
+int destroy(const T* handle) {
+  const std::lock_guard lock(mutex);
+  if (handle && live_handles.erase(handle) == 0) return ++misuses;
+  delete handle;
+  return 0;
+}
+
+std::string to_json(const std::vector<int64_t>& values) {
+  std::string json;
+  for (const int64_t value : values) json += (json.empty() ? "" : ",") + std::to_string(value);
+  return "[" + json + "]";
+}
+
+std::string to_json(const void* address) { return std::to_string(reinterpret_cast<uintptr_t>(address)); }
+
+void check_descriptor(const aclTensor& tensor) {
+  const int format = tensor.rank() == 3 ? 47 : tensor.rank() == 4 ? 0 : tensor.rank() == 5 ? 30 : 2;
+  require(tensor.format == format, kInvalidArgument, "the format does not follow the rank");
+  const size_t item = tensor.dtype == kInt64 ? 8 : tensor.dtype == kFloat32 ? 4 : tensor.dtype == kInt8 ? 1 : 2;
+  require(device_of_memory(tensor.storage, tensor.storage_elements * item) == current_device(), kRuntimeError,
+          "a tensor is not in the current device's memory");
+}
+
+}  // namespace
+
+Argument::Argument(const char* name, const aclTensor* tensor)
+    : name(name), json("null"), handle(tensor), tensor(tensor) {
+  if (!tensor) return;
+  json = "{\"shape\":" + to_json(tensor->shape) + ",\"strides\":" + to_json(tensor->strides) +
+         ",\"offset\":" + std::to_string(tensor->offset) + ",\"dtype\":" + std::to_string(tensor->dtype) +
+         ",\"storage_elements\":" + std::to_string(tensor->storage_elements) +
+         ",\"storage\":" + to_json(tensor->storage) + "}";
+}
+
+Argument::Argument(const char* name, const aclIntArray* array)
+    : name(name), json(array ? to_json(array->values) : "null"), handle(array) {}
+
+int prepare(const char* name, const std::vector<Argument>& arguments,
+            const std::function<std::function<void()>()>& plan, uint64_t* workspace_size,
+            aclOpExecutor** executor) try {
+  const std::lock_guard lock(mutex);
+  aclOpExecutor planned{name, next_workspace_size, current_device(), {}, {}};
+  last_arguments = "{\"operator\":\"" + planned.name + "\"";
+  for (const Argument& argument : arguments)
+    last_arguments += ",\"" + std::string(argument.name) + "\":" + argument.json;
+  last_arguments += "}";
+  for (const Argument& argument : arguments) {
+    if (argument.tensor) check_descriptor(*argument.tensor);
+    if (argument.handle) planned.handles.push_back(argument.handle);
+  }
+  require(!injected_failure("prepare"), kTilingFailed, "injected failure");
+  planned.compute = plan();
+  *workspace_size = planned.workspace_size;
+  *executor = track(planned);
+  return 0;
+} catch (const Refusal& refusal) {
+  return report(refusal);
+}
+
+int launch(const char* name, void* workspace, uint64_t workspace_size, aclOpExecutor* executor, void* stream) try {
+  const std::lock_guard lock(mutex);
+  require(live_handles.contains(executor), kInternalNull, "the executor is unknown or was used before");
+  const aclOpExecutor planned = *executor;
+  destroy(executor);
+  char thread[16] = "";
+  pthread_getname_np(pthread_self(), thread, sizeof thread);
+  last_launch = "{\"stream\":" + to_json(stream) + ",\"device\":" + std::to_string(current_device()) +
+                ",\"workspace\":" + to_json(workspace) + ",\"thread\":\"" + thread + "\"}";
+
+  require(planned.name == name, kInvalidArgument, "the executor belongs to another operator");
+  require(device_of_stream(stream) == planned.device, kRuntimeError, "the stream belongs to another device");
+  require(workspace_size == planned.workspace_size, kInvalidArgument, "wrong workspace size");
+  require(workspace_size == 0 || device_of_memory(workspace, workspace_size) == planned.device, kRuntimeError,
+          "the workspace is not in the device's memory");
+  for (const void* handle : planned.handles) require(live_handles.contains(handle), kInternalNull, "a handle is dead");
+  require(!injected_failure("launch"), kRuntimeError, "injected failure");
+  if (workspace_size) std::memset(workspace, 0xff, workspace_size);
+  planned.compute();
+  return 0;
+} catch (const Refusal& refusal) {
+  return report(refusal);
+}
+
+extern "C" {
+
+aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, const int64_t* strides, int64_t offset,
+                           int format, const int64_t* storage_shape, uint64_t storage_rank, void* storage) {
+  if (storage_rank != 1 || injected_failure("tensor")) return nullptr;
+  return track(
+      aclTensor{{shape, shape + rank}, {strides, strides + rank}, offset, *storage_shape, dtype, format, storage});
+}
+
+aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t size) {
+  return injected_failure("array") ? nullptr : track(aclIntArray{{values, values + size}});
+}
+
+int aclDestroyTensor(const aclTensor* tensor) { return destroy(tensor); }
+int aclDestroyIntArray(const aclIntArray* array) { return destroy(array); }
+int aclDestroyAclOpExecutor(aclOpExecutor* executor) { return destroy(executor); }
+
+int InitHugeMemThreadLocal(void*, bool) {
+  ++open_arenas;
+  ++unreleased_arenas;
+  return 0;
+}
+
+void UnInitHugeMemThreadLocal(void*, bool) { --open_arenas; }
+void ReleaseHugeMem(void*, bool) { --unreleased_arenas; }
+
+// Makes the nth next "tensor", "array", "prepare" or "launch" fail.
+void stand_in_fail(const char* point, int nth) {
+  const std::lock_guard lock(mutex);
+  countdowns[point] = nth;
+}
+
+void stand_in_set_workspace_size(uint64_t bytes) { next_workspace_size = bytes; }
+
+const char* stand_in_state() {
+  const std::lock_guard lock(mutex);
+  static std::string json;
+  json = "{\"arguments\":" + last_arguments + ",\"launch\":" + last_launch +
+         ",\"leaks\":{\"handles\":" + std::to_string(live_handles.size()) + ",\"misuses\":" + std::to_string(misuses) +
+         ",\"open_arenas\":" + std::to_string(open_arenas) +
+         ",\"unreleased_arenas\":" + std::to_string(unreleased_arenas) + "}}";
+  return json.c_str();
+}
+
+}  // extern "C"

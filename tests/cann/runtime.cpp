@@ -1,0 +1,172 @@
+// Devices, memory, streams and events: as much of libascendcl as torch_npu needs. All work is done at once.
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "stand_in.h"
+
+namespace {
+
+constexpr int kDevices = 2, kNoContext = 107002, kOutOfMemory = 207001;
+constexpr size_t kDeviceBytes = size_t{8} << 30;
+
+struct Allocation {
+  size_t bytes;
+  int device;
+};
+
+thread_local int device = -1;
+thread_local std::string recent_message;
+int contexts[kDevices];
+std::mutex allocations_mutex;
+// Never destroyed: torch_npu frees memory while the process exits.
+auto& allocations = *new std::map<const char*, Allocation>;
+
+void* aligned(size_t bytes) { return std::aligned_alloc(512, (bytes / 512 + 1) * 512); }
+
+int new_handle(void** handle) {
+  *handle = new int(device);
+  return 0;
+}
+
+}  // namespace
+
+int current_device() { return device; }
+int device_of_stream(const void* stream) { return stream ? *static_cast<const int*>(stream) : -1; }
+
+int device_of_memory(const void* address, size_t bytes) {
+  const std::lock_guard lock(allocations_mutex);
+  auto found = allocations.upper_bound(static_cast<const char*>(address));
+  if (found == allocations.begin()) return -1;
+  --found;
+  return static_cast<const char*>(address) + bytes <= found->first + found->second.bytes ? found->second.device : -1;
+}
+
+int report(const Refusal& refusal) {
+  recent_message = "stand-in: " + refusal.message;
+  return refusal.status;
+}
+
+#define SUCCEEDS(name) \
+  int name() { return 0; }
+
+extern "C" {
+
+const char* aclrtGetSocName() {
+  const char* name = std::getenv("STAND_IN_CHIP");
+  return name ? name : "Ascend910B3";
+}
+
+const char* aclGetRecentErrMsg() { return recent_message.c_str(); }
+
+int aclrtGetDeviceCount(uint32_t* count) {
+  *count = kDevices;
+  return 0;
+}
+
+int aclrtSetDevice(int id) {
+  if (id < 0 || id >= kDevices) return report({kInvalidArgument, "no such device"});
+  device = id;
+  return 0;
+}
+
+int aclrtGetDevice(int* id) {
+  if (device < 0) return kNoContext;
+  *id = device;
+  return 0;
+}
+
+int aclrtGetCurrentContext(void** context) {
+  if (device < 0) return kNoContext;
+  *context = &contexts[device];
+  return 0;
+}
+
+int aclrtSetCurrentContext(void* context) { return aclrtSetDevice(static_cast<int*>(context) - contexts); }
+
+int aclrtMalloc(void** address, size_t bytes, int) {
+  if (bytes > kDeviceBytes) return report({kOutOfMemory, "out of device memory"});
+  *address = aligned(bytes);
+  std::memset(*address, 0xff, bytes);  // NaN in every floating-point type
+  const std::lock_guard lock(allocations_mutex);
+  allocations[static_cast<char*>(*address)] = {bytes, device};
+  return 0;
+}
+
+int aclrtMallocAlign32(void** address, size_t bytes, int policy) { return aclrtMalloc(address, bytes, policy); }
+
+int aclrtFree(void* address) {
+  const std::lock_guard lock(allocations_mutex);
+  allocations.erase(static_cast<char*>(address));
+  std::free(address);
+  return 0;
+}
+
+int aclrtMallocHost(void** address, size_t bytes) {
+  *address = aligned(bytes);
+  return 0;
+}
+
+int aclrtFreeHost(void* address) {
+  std::free(address);
+  return 0;
+}
+
+int aclrtMemcpy(void* target, size_t capacity, const void* source, size_t bytes, int) {
+  if (bytes > capacity) return report({kInvalidArgument, "the copy exceeds its destination"});
+  std::memmove(target, source, bytes);
+  return 0;
+}
+
+int aclrtMemcpyAsync(void* target, size_t capacity, const void* source, size_t bytes, int kind, void*) {
+  return aclrtMemcpy(target, capacity, source, bytes, kind);
+}
+
+int aclrtCreateStream(void** stream) { return new_handle(stream); }
+int aclrtCreateStreamWithConfig(void** stream, uint32_t, uint32_t) { return new_handle(stream); }
+int aclrtCreateEventWithFlag(void** event, uint32_t) { return new_handle(event); }
+int aclrtCreateEventExWithFlag(void** event, uint32_t) { return new_handle(event); }
+
+int aclrtQueryEventStatus(void*, int* status) {
+  *status = 1;  // complete
+  return 0;
+}
+
+int aclrtGetSysParamOpt(int, int64_t* value) {
+  *value = 0;
+  return 0;
+}
+
+int aclrtGetMemInfo(int, size_t* free, size_t* total) {
+  *free = *total = kDeviceBytes;
+  return 0;
+}
+
+int aclGetDeviceCapability(uint32_t, int, int64_t* value) {
+  *value = 20;
+  return 0;
+}
+
+SUCCEEDS(aclInit)
+SUCCEEDS(aclFinalize)
+SUCCEEDS(aclAppLog)
+SUCCEEDS(aclSetCompileopt)
+SUCCEEDS(aclrtSetDeviceSatMode)
+SUCCEEDS(aclrtCtxSetSysParamOpt)
+SUCCEEDS(aclrtSetOpExecuteTimeOut)
+SUCCEEDS(aclrtResetDevice)
+SUCCEEDS(aclrtSynchronizeStream)
+SUCCEEDS(aclrtSynchronizeStreamWithTimeout)
+SUCCEEDS(aclrtSynchronizeDeviceWithTimeout)
+SUCCEEDS(aclrtSynchronizeEvent)
+SUCCEEDS(aclrtRecordEvent)
+SUCCEEDS(aclrtResetEvent)
+SUCCEEDS(aclrtStreamWaitEvent)
+SUCCEEDS(aclrtDestroyStream)
+SUCCEEDS(aclrtDestroyStreamForce)
+SUCCEEDS(aclrtDestroyEvent)
+
+}  // extern "C"
+
+bool is_ascend950() { return std::string(aclrtGetSocName()).starts_with("Ascend950"); }

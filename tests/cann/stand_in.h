@@ -1,0 +1,76 @@
+// A host-memory stand-in for CANN, for tests only. It shares no code with the product.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+constexpr int kNullArgument = 161001, kInvalidArgument = 161002, kRuntimeError = 361001;
+constexpr int kTilingFailed = 561002, kNoKernel = 561003, kInternalNull = 561103;
+enum DataType { kFloat32 = 0, kFloat16 = 1, kInt8 = 2, kInt64 = 9, kBFloat16 = 27 };
+
+struct aclTensor {
+  std::vector<int64_t> shape, strides;
+  int64_t offset, storage_elements;
+  int dtype, format;
+  void* storage;
+
+  int64_t rank() const { return shape.size(); }
+  // Both throw on an index outside the tensor.
+  double get(std::initializer_list<int64_t> index) const;
+  void set(std::initializer_list<int64_t> index, double value) const;
+  void poison() const;
+};
+
+struct aclIntArray {
+  std::vector<int64_t> values;
+};
+
+struct aclOpExecutor {
+  std::string name;
+  uint64_t workspace_size;
+  int device;
+  std::vector<const void*> handles;  // must still be alive at launch
+  std::function<void()> compute;
+};
+
+struct Refusal {
+  int status;
+  std::string message;
+};
+
+inline void require(bool condition, int status, const char* message) {
+  if (!condition) throw Refusal{status, message};
+}
+
+// runtime.cpp
+bool is_ascend950();
+int current_device();
+int device_of_memory(const void* address, size_t bytes);  // -1 unless inside one device allocation
+int device_of_stream(const void* stream);
+int report(const Refusal& refusal);  // keeps the message for aclGetRecentErrMsg, and returns the status
+
+// descriptors.cpp: the first phase. `plan` validates the arguments and returns the work of the second.
+struct Argument {
+  const char* name;
+  std::string json;
+  const void* handle = nullptr;
+  const aclTensor* tensor = nullptr;
+
+  Argument(const char* name, const aclTensor* tensor);
+  Argument(const char* name, const aclIntArray* array);
+  Argument(const char* name, const char* text) : name(name), json(text ? '"' + std::string(text) + '"' : "null") {}
+  Argument(const char* name, int64_t number) : name(name), json(std::to_string(number)) {}
+  Argument(const char* name, double number) : name(name), json(std::to_string(number)) {}
+};
+#define ARG(name) Argument(#name, name)
+
+int prepare(const char* name, const std::vector<Argument>& arguments,
+            const std::function<std::function<void()>()>& plan, uint64_t* workspace_size, aclOpExecutor** executor);
+int launch(const char* name, void* workspace, uint64_t workspace_size, aclOpExecutor* executor, void* stream);
+
+#define DEFINE_LAUNCH(name)                                                                    \
+  extern "C" int name(void* workspace, uint64_t size, aclOpExecutor* executor, void* stream) { \
+    return launch(#name, workspace, size, executor, stream);                                   \
+  }

@@ -1,0 +1,65 @@
+// Element access through a raw descriptor.
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "stand_in.h"
+
+namespace {
+
+int64_t element_at(const aclTensor& tensor, std::initializer_list<int64_t> index) {
+  require(index.size() == tensor.shape.size(), kRuntimeError, "a tensor has the wrong rank");
+  int64_t element = tensor.offset, axis = 0;
+  for (const int64_t i : index) {
+    require(i >= 0 && i < tensor.shape[axis], kRuntimeError, "out-of-bounds access");
+    element += i * tensor.strides[axis++];
+  }
+  require(element < tensor.storage_elements, kRuntimeError, "access past the storage");
+  return element;
+}
+
+// The value of a 16-bit float with `fraction` fraction bits.
+double decode(uint16_t bits, int fraction) {
+  const int top = (1 << (15 - fraction)) - 1, exponent = bits >> fraction & top, digits = bits & ((1 << fraction) - 1);
+  const int scale = std::max(exponent, 1) - top / 2 - fraction;
+  const double magnitude =
+      exponent == top ? (digits ? NAN : INFINITY) : std::ldexp(digits + (exponent ? 1 << fraction : 0), scale);
+  return bits & 0x8000 ? -magnitude : magnitude;
+}
+
+uint16_t encode(double value, int fraction) {
+  if (std::isnan(value)) return 0x7fff;
+  const int top = (1 << (15 - fraction)) - 1, infinity = top << fraction, sign = std::signbit(value) ? 0x8000 : 0;
+  if (value == 0 || std::isinf(value)) return sign | (value == 0 ? 0 : infinity);
+  const int exponent = std::max(std::ilogb(value), 1 - top / 2);
+  const int digits = std::nearbyint(std::ldexp(std::abs(value), fraction - exponent));
+  return sign | std::min(((exponent + top / 2 - 1) << fraction) + digits, infinity);
+}
+
+}  // namespace
+
+double aclTensor::get(std::initializer_list<int64_t> index) const {
+  const int64_t element = element_at(*this, index);
+  if (dtype == kInt64) return static_cast<int64_t*>(storage)[element];
+  if (dtype == kInt8) return static_cast<int8_t*>(storage)[element];
+  if (dtype == kFloat32) return static_cast<float*>(storage)[element];
+  return decode(static_cast<uint16_t*>(storage)[element], dtype == kFloat16 ? 10 : 7);
+}
+
+void aclTensor::set(std::initializer_list<int64_t> index, double value) const {
+  const int64_t element = element_at(*this, index);
+  if (dtype == kFloat32) {
+    static_cast<float*>(storage)[element] = value;
+  } else {
+    static_cast<uint16_t*>(storage)[element] = encode(value, dtype == kFloat16 ? 10 : 7);
+  }
+}
+
+void aclTensor::poison() const {
+  int64_t elements = 1;
+  for (int64_t axis = rank() - 1; axis >= 0; elements *= shape[axis--]) {
+    require(shape[axis] == 1 || strides[axis] == elements, kRuntimeError, "an output is not contiguous");
+  }
+  const size_t bytes = dtype == kFloat32 ? 4 : 2;
+  std::memset(static_cast<char*>(storage) + offset * bytes, 0xff, elements * bytes);
+}

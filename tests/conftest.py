@@ -1,0 +1,60 @@
+"""Tests that take `device` run on the CPU and on every accelerator that this process sees.
+
+The stand-in for CANN must be on the loader's path from the start, so tests/npu/test_stand_in_runs.py runs the tests
+marked `npu` again in child processes.
+"""
+
+import os
+
+import mindiesd._native.loader
+
+# isort: split
+import hypothesis
+import pytest
+import torch
+
+from . import cann
+
+# Children that import torch first must survive a torch_npu that has no CANN.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+hypothesis.settings.load_profile("seeded")
+
+HAS_NPU = mindiesd._native.loader.native.npu_problem is None and torch.npu.is_available()
+PRESENT = {"cpu": True, "cuda": torch.cuda.is_available(), "npu": HAS_NPU}
+
+if cann.in_use():
+    from .cann import host_aten
+
+    assert HAS_NPU, mindiesd._native.loader.native.npu_problem
+    host_aten.install()
+
+
+def pytest_configure(config):
+    for name in PRESENT:
+        config.addinivalue_line("markers", f"{name}: runs on that device")
+    config.addinivalue_line("markers", "stand_in: looks inside the stand-in for CANN")
+    config.addinivalue_line("markers", "packaging: installs or rebuilds the package, which is slow")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        devices = [pytest.param(name, marks=getattr(pytest.mark, name)) for name, found in PRESENT.items() if found]
+        metafunc.parametrize("device", devices)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_for_a_child(item):
+        needs_npu, needs_stand_in = item.get_closest_marker("npu"), item.get_closest_marker("stand_in")
+        return (needs_npu and not HAS_NPU) or (needs_stand_in and not cann.in_use())
+
+    config.hook.pytest_deselected(items=[item for item in items if is_for_a_child(item)])
+    items[:] = [item for item in items if not is_for_a_child(item)]
+    for item in items:
+        if item.get_closest_marker("cuda") and not PRESENT["cuda"]:
+            item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def stand_in_folder(tmp_path_factory):
+    return cann.build(tmp_path_factory.mktemp("cann"))

@@ -1,0 +1,12 @@
+# Only the CPU kernels, with the product's own flags, for cross-compiling.
+cmake_minimum_required(VERSION 3.24)
+project(kernels LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+include_directories(../../csrc)
+add_compile_options(-Wall -Wextra -Werror)
+include(../../cmake/CpuKernels.cmake)
+add_executable(harness harness.cpp)
+target_compile_options(harness PRIVATE -O3 -ffp-contract=fast)
+target_link_options(harness PRIVATE -static)
+mindiesd_add_cpu_kernels(harness)

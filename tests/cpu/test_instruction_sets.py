@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from mindiesd._native.loader import native
+from mindiesd.testing.attention import CASES, RAINFUSION
+from mindiesd.testing.attention_case import AttentionCase
+
+from ..helpers import DTYPES, check_against_reference
+
+rainfusion = torch.ops.mindiesd.rainfusionattention
+
+
+@pytest.fixture(params=native.facts.instruction_sets())
+def instruction_set(request, monkeypatch):
+    monkeypatch.setenv("MINDIESD_CPU_ISA", request.param)
+    assert native.facts.instruction_set() == request.param
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_sample(instruction_set, dtype):
+    for case in CASES.values():
+        check_against_reference(RAINFUSION, case.with_tables(dtype), "cpu")
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_every_16_bit_value_survives_conversion(instruction_set, dtype):
+    """With one key per sample, the output is the value."""
+    value = torch.arange(2**16).to(torch.int16).view(dtype).view(256, 1, 1, 256)
+    if dtype == torch.bfloat16:
+        value = value.masked_fill(value.abs() < torch.finfo(dtype).tiny, 0)  # the dot product instructions flush these
+    zeros, table = torch.zeros_like(value), torch.zeros(256, 1, 1, dtype=torch.int64)
+    out, _ = rainfusion(zeros, zeros, value, table, table[..., 0] + 1, [1, 1], None, None, None, None, "BNSD", "BNSD")
+    torch.testing.assert_close(out, value, rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_unknown_instruction_set_lists_the_known_ones(monkeypatch):
+    monkeypatch.setenv("MINDIESD_CPU_ISA", "avx9")
+    with pytest.raises(RuntimeError, match=f"{native.facts.instruction_sets()[0]}.*got 'avx9'"):
+        rainfusion(**AttentionCase().with_tables(torch.float32))
+
+
+def test_the_thread_count_changes_nothing():
+    arguments = AttentionCase((2500, 2500), (300, 300), heads=6, kv_heads=3).with_tables(torch.float32)
+    check_against_reference(RAINFUSION, arguments, "cpu")
+    threads, expected = torch.get_num_threads(), rainfusion(**arguments)
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            torch.testing.assert_close(rainfusion(**arguments), expected, rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_offsets_past_32_bits():
+    """Only the pages that are touched take memory."""
+    arguments = AttentionCase((3,), (3,), density=1).with_tables(torch.bfloat16)
+    spread = torch.empty(2**32 + 256, dtype=torch.bfloat16).as_strided((3, 2, 64), (2**31 + 64, 64, 1))
+    spread.copy_(arguments["key"])
+    torch.testing.assert_close(rainfusion(**arguments | {"key": spread}), rainfusion(**arguments), rtol=0, atol=0)

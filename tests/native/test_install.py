@@ -1,0 +1,38 @@
+"""The editable install is the one that these tests run on."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from .. import cann
+from ..helpers import run
+from .conftest import Environment
+
+pytestmark = pytest.mark.packaging
+
+
+def test_an_isolated_build_uses_the_users_torch(installed):
+    result = installed.run(MINDIESD_LOAD="release")
+    assert result.stdout.strip() == str(installed.packages / "mindiesd/_native/prebuilt")
+    assert (installed.packages / "torch").is_symlink()
+    assert (installed.packages / "mindiesd/py.typed").exists()
+    report = json.loads(run(installed.folder / "bin/mindiesd", "info", "--json", env=installed.variables).stdout)
+    assert report["build"]["torch"] == torch.__version__
+    assert report["npu"] == {"status": "unavailable: torch_npu is not installed", "built": False}
+
+
+def test_a_wheel_from_the_sdist_with_torch_npu(checkout, tmp_path, stand_in_folder):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout)
+    environment = Environment(tmp_path / "venv")
+    environment.install("--no-index", *tmp_path.glob("dist/*.whl"))
+    assert not (environment.packages / "tests").exists()
+    # With no CANN torch_npu cannot be imported, and that must cost only the NPU.
+    assert environment.run(MINDIESD_LOAD="release").stderr == ""
+    has_kernel = """
+        import torch, mindiesd
+        assert torch._C._dispatch_has_kernel_for_dispatch_key("mindie::rainfusionattention_mindie_sd", "PrivateUse1")
+    """
+    search_path = cann.environment(stand_in_folder)["LD_LIBRARY_PATH"]
+    environment.run(has_kernel, MINDIESD_LOAD="release", LD_LIBRARY_PATH=search_path)

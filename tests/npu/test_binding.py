@@ -1,0 +1,143 @@
+"""What reaches CANN, on which stream and device, and what is left behind."""
+
+import os
+
+import pytest
+import torch
+
+from mindiesd.cli.info import collect
+from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
+from mindiesd.testing.attention_case import AttentionCase
+from mindiesd.testing.record import to_device
+
+from .. import cann
+from ..helpers import check_against_reference
+
+pytestmark = pytest.mark.npu
+rainfusion = torch.ops.mindie.rainfusionattention_mindie_sd
+
+
+@pytest.fixture
+def controls():
+    controls = cann.Controls()
+    yield controls
+    controls.set_workspace_size(4096)
+    torch.npu.synchronize()
+    controls.assert_no_leaks()
+
+
+@pytest.fixture
+def arguments():
+    return AttentionCase().with_tables(torch.float16)
+
+
+def test_a_second_stream(arguments):
+    with torch.npu.stream(torch.npu.Stream()):
+        check_against_reference(RAINFUSION, arguments, "npu")
+        check_against_reference(BLOCK_SPARSE, AttentionCase().with_mask(torch.float16), "npu")
+
+
+def test_a_second_device(arguments):
+    if torch.npu.device_count() < 2:
+        pytest.skip("one NPU only")
+    check_against_reference(RAINFUSION, arguments, "npu:1")
+    assert torch.npu.current_device() == 0
+    with pytest.raises(RuntimeError, match="key must be on query's device, npu:1, got npu:0"):
+        rainfusion(**to_device(arguments, "npu:1") | {"key": arguments["key"].to("npu:0")})
+
+
+def test_a_private_format_is_refused(arguments):
+    import torch_npu
+
+    torch.npu.config.allow_internal_format = True
+    try:
+        key = torch_npu.empty_with_format(arguments["key"].shape, dtype=torch.float16, device="npu", acl_format=29)
+    finally:
+        torch.npu.config.allow_internal_format = False
+    with pytest.raises(RuntimeError, match="key must be in a plain NPU format, got private format 29"):
+        rainfusion(**to_device(arguments, "npu") | {"key": key})
+
+
+def test_info_reports_a_working_npu():
+    report = collect()["npu"]
+    assert report["status"] == "works"
+    assert report["aclnnRainFusionAttention"].endswith(".so")
+
+
+@pytest.mark.stand_in
+class TestInsideCann:
+    def test_views_arrive_unchanged(self, controls):
+        arguments = to_device(CASES["fused_qkv"].with_tables(torch.float16), "npu")
+        rainfusion(**arguments)
+        seen = controls.state()["arguments"]
+        names = {"query": "query", "key": "key", "value": "value", "selectIdx": "select_idx"}
+        for c_name, name in (names | {"selectNumIdx": "select_num_idx"}).items():
+            tensor = arguments[name]
+            assert not tensor.is_contiguous()
+            assert seen[c_name] == {
+                "shape": list(tensor.shape),
+                "strides": list(tensor.stride()),
+                "offset": tensor.storage_offset(),
+                "dtype": 1 if tensor.is_floating_point() else 9,
+                "storage_elements": tensor.untyped_storage().nbytes() // tensor.element_size(),
+                "storage": tensor.untyped_storage().data_ptr(),
+            }
+        assert (seen["qLens"], seen["kvLens"], seen["blockShape"], seen["scale"]) == ([300], [300], [128, 128], 0.125)
+        assert seen["lse"] is seen["attenMask"] is seen["blockTable"] is None
+
+    @pytest.mark.parametrize(
+        ("dtype", "asked", "sent"),
+        [(torch.float16, 1, 1), (torch.float16, 0, 0), (torch.float16, 4, 0), (torch.bfloat16, 1, 0)],
+    )
+    def test_inner_precise_becomes_one_that_cann_takes(self, dtype, asked, sent, controls):
+        rainfusion(**to_device(AttentionCase().with_tables(dtype), "npu") | {"inner_precise": asked})
+        assert controls.state()["arguments"]["innerPrecise"] == sent
+
+    @pytest.mark.parametrize("index", [0, 1])
+    def test_the_launch_uses_the_tensors_device_its_current_stream_and_the_queue(self, index, arguments, controls):
+        stream = torch.npu.Stream(index)
+        on_device = to_device(arguments, f"npu:{index}")
+        with torch.npu.stream(stream), torch.npu.device(1 - index):
+            rainfusion(**on_device)
+        stream.synchronize()
+        launch = controls.state()["launch"]
+        assert (launch["stream"], launch["device"]) == (stream.npu_stream, index)
+        assert (launch["thread"] == "acl_thread") == (os.environ.get("TASK_QUEUE_ENABLE") != "0")
+
+    @pytest.mark.parametrize("size", [0, 32 << 20])
+    def test_the_workspace_lives_only_until_the_launch(self, size, arguments, controls):
+        controls.set_workspace_size(size)
+        on_device = to_device(arguments, "npu")
+        torch.npu.reset_peak_memory_stats()
+        before = torch.npu.memory_allocated()
+        rainfusion(**on_device)
+        torch.npu.synchronize()
+        assert (controls.state()["launch"]["workspace"] == 0) == (size == 0)
+        assert torch.npu.max_memory_allocated() >= before + size
+        assert torch.npu.memory_allocated() == before
+
+    @pytest.mark.parametrize(
+        ("point", "nth", "message"),
+        [
+            ("tensor", 1, "aclCreateTensor failed"),
+            ("tensor", 6, "aclCreateTensor failed"),
+            ("array", 2, "aclCreateIntArray failed"),
+            ("prepare", 1, "GetWorkspaceSize failed with status 561002: stand-in: injected failure"),
+        ],
+    )
+    def test_a_failure_before_the_launch_raises_at_once(self, point, nth, message, arguments, controls):
+        controls.fail(point, nth)
+        with pytest.raises(RuntimeError, match=message):
+            rainfusion(**to_device(arguments, "npu"))
+        controls.assert_no_leaks()
+        check_against_reference(RAINFUSION, arguments, "npu")
+
+    def test_no_memory_for_the_workspace_frees_the_executor(self, arguments, controls):
+        controls.set_workspace_size(1 << 40)
+        with pytest.raises(RuntimeError, match="out of memory"):
+            rainfusion(**to_device(arguments, "npu"))
+        controls.assert_no_leaks()
+
+    def test_the_stand_in_poisons_what_cann_gets_wrong(self, arguments, controls):
+        arguments |= {"select_idx": torch.tensor([2, 0]).expand(3, 2, 2), "select_num_idx": torch.full((3, 2), 2)}
+        assert rainfusion(**to_device(arguments, "npu"))[0].isnan().all()

@@ -1,0 +1,60 @@
+"""Runs the NPU tests through the real torch_npu on the stand-in, once per configuration."""
+
+import sys
+
+import pytest
+
+from .. import cann
+from ..helpers import ROOT, run, run_python
+
+CONFIGURATIONS = {
+    "default_queue": ({"TASK_QUEUE_ENABLE": "1"}, ["tests"]),
+    "no_queue": ({"TASK_QUEUE_ENABLE": "0"}, ["tests/npu"]),
+    "queue_level_2": ({"TASK_QUEUE_ENABLE": "2"}, ["tests/npu"]),
+    "ascend950": ({"STAND_IN_CHIP": "Ascend950PR_9589"}, ["tests/ops", "-k", "not compiles and not opcheck"]),
+}
+
+PRELUDE = """
+import mindiesd, pytest, torch
+from mindiesd.testing.attention_case import AttentionCase
+from mindiesd.testing.record import to_device
+from tests import cann
+tables = to_device(AttentionCase().with_tables(torch.float16), "npu")
+mask = to_device(AttentionCase().with_mask(torch.float16), "npu")
+from tests.cann import host_aten
+host_aten.install()
+"""
+
+
+@pytest.mark.parametrize("configuration", CONFIGURATIONS)
+def test_npu_suite(configuration, stand_in_folder):
+    settings, selection = CONFIGURATIONS[configuration]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "npu", *selection]
+    summary = run(*command, env=cann.environment(stand_in_folder, **settings), cwd=ROOT).stdout.splitlines()[-1]
+    assert "passed" in summary
+    assert "skipped" not in summary
+
+
+@pytest.mark.parametrize("queue", ["0", "1", "2"])
+def test_a_failed_launch_is_reported_and_leaks_nothing(queue, stand_in_folder):
+    """In a process of its own, because torch_npu's queue runs nothing more after a failure."""
+    code = """
+controls = cann.Controls()
+controls.fail("launch")
+with pytest.raises(RuntimeError) as caught:
+    torch.ops.mindiesd.rainfusionattention(**tables)
+    torch.npu.synchronize()
+controls.assert_no_leaks()
+print(caught.value, flush=True)
+"""
+    result = run_python(PRELUDE + code, env=cann.environment(stand_in_folder, TASK_QUEUE_ENABLE=queue), cwd=ROOT)
+    assert "aclnnRainFusionAttention failed with status 361001: stand-in: injected failure" in result.stdout
+
+
+def test_a_missing_symbol_names_itself_and_the_cann_version(tmp_path):
+    code = """
+with pytest.raises(RuntimeError, match=r"aclnnBlockSparseAttentionGetWorkspaceSize was not found.*CANN 9.0.0"):
+    torch.ops.mindiesd.block_sparse_attention(**mask)
+assert torch.ops.mindiesd.rainfusionattention(**tables)[0].isfinite().all()
+"""
+    run_python(PRELUDE + code, env=cann.environment(cann.build(tmp_path, "WITHOUT_BLOCK_SPARSE")), cwd=ROOT)

@@ -1,0 +1,59 @@
+"""RainFusion 2.0 token by token, in float64. Shares no code with the product."""
+
+import math
+from fractions import Fraction
+
+import torch
+
+
+def clip_order(start, frames, height, width):
+    tall, wide = height - height % 8, width - width % 8
+    order = [None] * (frames * height * width)
+    for f in range(frames):
+        for y in range(height):
+            for x in range(width):
+                if f == 0 and (height % 8 or width % 8):
+                    p = y * width + x
+                elif y < tall and x < wide:
+                    p = 64 * ((y // 8) * (wide // 8) + x // 8) + 8 * (y % 8) + x % 8
+                elif y >= tall:
+                    p = tall * wide + (y - tall) * width + x
+                else:
+                    p = tall * wide + (height - tall) * width + y * (width - wide) + x - wide
+                order[f * height * width + p] = start + (f * height + y) * width + x
+    return order
+
+
+def order_and_protected(tokens, clips, block=128, protect_first_frame=True):
+    video = {token for clip in clips for token in clip_order(*clip)}
+    queue = [token for token in range(tokens) if token not in video]
+    order, special = [], set(queue)
+    for index, clip in enumerate(clips):
+        order += clip_order(*clip)
+        if protect_first_frame:
+            special |= set(range(clip[0], clip[0] + clip[2] * clip[3]))
+        while queue and (len(order) % block or index == len(clips) - 1):
+            order.append(queue.pop(0))
+    return order, sorted({position // block for position, token in enumerate(order) if token in special})
+
+
+def token_mask(q, k, q_clips, k_clips, sparsity, scale, block=128, protect_first_frame=True):
+    """Which keys each query sees, in the original token order. Tensors are BNSD, with equal head counts."""
+    sides = []
+    for x, clips in ((q, q_clips), (k, k_clips)):
+        order, protected = order_and_protected(x.shape[2], clips, block, protect_first_frame)
+        means = torch.stack([part.mean(2) for part in x.double()[:, :, order].split(block, dim=2)], dim=2)
+        sides.append((means, protected, torch.tensor(order).argsort() // block))
+    (q_means, q_protected, q_block), (k_means, k_protected, k_block) = sides
+    affinity = (scale * q_means @ k_means.mT).softmax(-1)
+    keep = max(1, math.ceil(affinity.shape[-1] * (1 - Fraction(str(sparsity)))))
+    mask = affinity.argsort(descending=True).argsort() < keep
+    mask[:, :, q_protected] = True
+    mask[:, :, :, k_protected] = True
+    return mask[:, :, q_block][:, :, :, k_block]
+
+
+def attention(q, k, v, mask, scale, dtype):
+    wide = torch.promote_types(dtype, torch.float32)
+    scores = (q.to(wide) @ k.to(wide).mT * scale).masked_fill(~mask, -torch.inf)
+    return (scores.softmax(-1).to(dtype).to(wide) @ v.to(wide)).to(dtype)
