@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.24)
 project(mindiesd LANGUAGES CXX)
 
 option(MINDIESD_WERROR "Treat warnings in our own code as errors" OFF)
+option(MINDIESD_HOPPER "Build the Hopper kernel, which needs nvcc and a CUDA build of torch" OFF)
 set(TORCH_NPU_ROOT "" CACHE PATH "The torch_npu package folder; empty leaves the NPU bindings out")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -26,7 +27,8 @@ add_library(mindiesd_ops SHARED
   csrc/ops/attention.cpp
   csrc/ops/selection.cpp
   csrc/cpu/attention.cpp
-  csrc/cpu/isa.cpp)
+  csrc/cpu/isa.cpp
+  csrc/cuda/attention.cpp)
 set_target_properties(mindiesd_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(mindiesd_ops PRIVATE mindiesd::torch)
 mindiesd_add_cpu_kernels(mindiesd_ops)
@@ -49,4 +51,7 @@ install(TARGETS mindiesd_ops _C LIBRARY DESTINATION .)
 
 if(TORCH_NPU_ROOT)
   include(cmake/Npu.cmake)
+endif()
+if(MINDIESD_HOPPER)
+  include(cmake/Hopper.cmake)
 endif()

@@ -45,7 +45,7 @@ TORCH_FACTS = ask_installed_torch()
 class BuildWithCMake(build_ext):
     def run(self) -> None:
         if TORCH_FACTS is None:
-            raise SystemExit("mindiesd builds against torch, which is not installed. Install torch first.")
+            raise SystemExit(f"mindiesd builds against torch, which {sys.executable} cannot find. Install it first.")
         in_checkout = self.inplace or self.editable_mode
         native = (ROOT if in_checkout else Path(self.build_lib).resolve()) / NATIVE
         target = import_native("target").Target(**TORCH_FACTS)

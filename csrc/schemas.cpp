@@ -33,3 +33,13 @@ TORCH_LIBRARY(mindiesd, m) {
          "int[]? actual_seq_lengths_kv=None, int softmax_lse_flag=0, Tensor? q_dequant_scale=None, "
          "Tensor? k_dequant_scale=None, Tensor? v_dequant_scale=None) -> (Tensor, Tensor)");
 }
+
+// Not public. Tensors are [samples, heads, tokens or blocks, ...] views, and the scale is positive.
+TORCH_LIBRARY(mindiesd_internal, m) {
+  for (const std::string name : {"attend_run", "attend_run_hopper"}) {
+    m.def((name +
+           "(Tensor query, Tensor key, Tensor value, Tensor indices, Tensor counts, Tensor(a!) out, Tensor(b!) lse, "
+           "int block_q, int block_kv, float scale) -> ()")
+              .c_str());
+  }
+}

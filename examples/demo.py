@@ -31,6 +31,8 @@ def photograph() -> Tensor:
 
 
 def real_layers(image: Tensor) -> list[Layer]:
+    # transformers imports torch_npu whenever it is installed, and fails with it where CANN is absent.
+    sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
     from transformers import AutoModel
 
     try:

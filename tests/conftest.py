@@ -34,6 +34,7 @@ def pytest_configure(config):
     for name in PRESENT:
         config.addinivalue_line("markers", f"{name}: runs on that device")
     config.addinivalue_line("markers", "stand_in: looks inside the stand-in for CANN")
+    config.addinivalue_line("markers", "interpreted: runs CUDA kernels in Triton's interpreter")
     config.addinivalue_line("markers", "packaging: installs or rebuilds the package, which is slow")
 
 
@@ -45,8 +46,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def is_for_a_child(item):
-        needs_npu, needs_stand_in = item.get_closest_marker("npu"), item.get_closest_marker("stand_in")
-        return (needs_npu and not HAS_NPU) or (needs_stand_in and not cann.in_use())
+        here = {"npu": HAS_NPU, "stand_in": cann.in_use(), "interpreted": os.environ.get("TRITON_INTERPRET") == "1"}
+        return any(item.get_closest_marker(name) and not possible for name, possible in here.items())
 
     config.hook.pytest_deselected(items=[item for item in items if is_for_a_child(item)])
     items[:] = [item for item in items if not is_for_a_child(item)]

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from . import stamp
 from .target import Target
 
 OLDEST_TORCH = (2, 7)
+OLDEST_NVCC = Version("12.5")
 
 
 class BuildError(ImportError):
@@ -48,6 +50,26 @@ def _reason_to_skip_npu(target: Target) -> str | None:
     return None
 
 
+def find_nvcc() -> str | None:
+    homes = [Path(home, "bin", "nvcc") for home in (os.environ.get("CUDA_HOME"),) if home]
+    candidates = [os.environ.get("CUDACXX"), *homes, "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, (shutil.which(candidate) for candidate in candidates if candidate)), None)
+
+
+def _reason_to_skip_hopper(target: Target, nvcc: str | None) -> str | None:
+    if target.cuda is None:
+        return "torch has no CUDA"
+    if nvcc is None:
+        return "nvcc was not found"
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    version = Version(match[1] if (match := re.search(r"release (\d+\.\d+)", banner)) else "0")
+    if version < OLDEST_NVCC or version.major != Version(target.cuda).major:
+        return (
+            f"it needs nvcc {OLDEST_NVCC} or later with the major version of torch's CUDA {target.cuda}, not {version}"
+        )
+    return None
+
+
 def _run(*command: str | Path) -> None:
     result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     if result.returncode != 0:
@@ -62,7 +84,8 @@ def build(root: Path, target: Target, work: Path, output: Path) -> None:
     if Version(target.torch).release[:2] < OLDEST_TORCH:
         raise BuildError(f"mindiesd needs torch {'.'.join(map(str, OLDEST_TORCH))} or later, found {target.torch}")
     wanted = stamp.required(root, target)
-    skipped = {"npu": _reason_to_skip_npu(target)}
+    nvcc = find_nvcc()
+    skipped = {"npu": _reason_to_skip_npu(target), "hopper": _reason_to_skip_hopper(target, nvcc)}
     options = {
         "CMAKE_BUILD_TYPE": "Release",
         "CMAKE_MAKE_PROGRAM": _tool("ninja", "BIN_DIR"),
@@ -75,8 +98,21 @@ def build(root: Path, target: Target, work: Path, output: Path) -> None:
         "MINDIESD_WERROR": os.environ.get("MINDIESD_WERROR", "0"),
     }
     cmake = _tool("cmake", "CMAKE_BIN_DIR")
-    _run(cmake, "-S", root, "-B", work, "-G", "Ninja", *(f"-D{name}={value}" for name, value in options.items()))
-    _run(cmake, "--build", work)
+
+    def compile_with(**more: object) -> None:
+        definitions = [f"-D{name}={value}" for name, value in (options | more).items()]
+        _run(cmake, "-S", root, "-B", work, "-G", "Ninja", *definitions)
+        _run(cmake, "--build", work)
+
+    if not skipped["hopper"]:
+        try:
+            compile_with(MINDIESD_HOPPER=1, CMAKE_CUDA_COMPILER=nvcc)
+        except BuildError as error:
+            # A stray nvcc, too old for the host compiler say, must not stop an install that Triton can serve.
+            complaints = [line.strip() for line in str(error).splitlines() if "error" in line.lower()]
+            skipped["hopper"] = f"compiling it with {nvcc} failed: {' '.join(complaints[:3])[:600]}"
+    if skipped["hopper"]:
+        compile_with(MINDIESD_HOPPER=0)
     _run(cmake, "--install", work, "--prefix", output)
     files = sorted(path.name for path in output.glob("*.so"))
     stamp.write(output, wanted | {"files": files, "skipped": skipped})

@@ -18,6 +18,7 @@ class Native:
     folder: Path
     facts: ModuleType
     npu_problem: str | None
+    hopper_problem: str | None
 
 
 def _import_facts(folder: Path) -> ModuleType:
@@ -48,7 +49,8 @@ def _load() -> Native:
     target = current_target(with_npu=torch_npu_problem is None)
     folder = library_folder(target)
     torch.ops.load_library(str(folder / "libmindiesd_ops.so"))
-    return Native(target, folder, _import_facts(folder), torch_npu_problem or _load_optional(folder, "npu"))
+    npu_problem = torch_npu_problem or _load_optional(folder, "npu")
+    return Native(target, folder, _import_facts(folder), npu_problem, _load_optional(folder, "hopper"))
 
 
 native = _load()

@@ -1,6 +1,8 @@
 """`mindiesd info`."""
 
+import importlib.util
 import json
+import os
 import platform
 from typing import Annotated, Any
 
@@ -12,6 +14,7 @@ from rich.text import Text
 
 from .. import __version__
 from .._native.loader import native
+from ..ops._cuda_attention import SWITCH, hopper_unavailable
 from ..testing.attention import RAINFUSION
 from ..testing.record import assert_accurate, find_operator, to_device
 
@@ -50,6 +53,24 @@ def _npu() -> dict[str, Any]:
     return {"status": _try_attention("npu"), **built, "device": runtime.get_device_name(), **libraries}
 
 
+def _cuda() -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        return {"status": f"unavailable: {'no GPU is visible' if torch.version.cuda else 'torch has no CUDA'}"}
+    if os.environ.get(SWITCH) == "triton":
+        kernel = f"Triton, because {SWITCH}=triton"
+    elif reason := hopper_unavailable(torch.device("cuda", torch.cuda.current_device())):
+        kernel = f"Triton. The Hopper kernel is unavailable: {reason}"
+    else:
+        kernel = "Hopper for float16 and bfloat16, head size 64 or 128 and blocks in multiples of 128; otherwise Triton"
+    triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
+    return {
+        "status": _try_attention("cuda"),
+        "device": torch.cuda.get_device_name(),
+        "attention": kernel,
+        "triton": triton,
+    }
+
+
 def collect() -> dict[str, dict[str, Any]]:
     return {
         "versions": {
@@ -60,6 +81,7 @@ def collect() -> dict[str, dict[str, Any]]:
         },
         "build": {"folder": str(native.folder), "torch": native.facts.torch_version, "compiler": native.facts.compiler},
         "cpu": _cpu(),
+        "cuda": _cuda(),
         "npu": _npu(),
     }
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..ops._arguments import as_choice, as_float, as_int, as_tensor, softmax_scale
 from ..ops.attention import rain_fusion_attention
 from ..utils import ParametersInvalid
-from . import steps as _steps  # noqa: F401  (registers the operators)
+from . import cuda_steps, steps  # noqa: F401  (they register the operators)
 from .dense import dense_attention
 from .geometry import Geometry, clips_from_grid, clips_from_spans
 
@@ -138,13 +138,13 @@ def _attend_in_window_order(
     inner_precise: int,
 ) -> Tensor:
     """A function of its own, so that the permuted copies are freed before the result is put back in order."""
-    steps = torch.ops.mindiesd_internal
+    ops = torch.ops.mindiesd_internal
     q_numbers, k_numbers = q_geometry.encode(), k_geometry.encode()
-    q, q_means = steps.permute_and_pool(q, token_axis, q_numbers)
-    k, k_means = steps.permute_and_pool(k, token_axis, k_numbers)
+    q, q_means = ops.permute_and_pool(q, token_axis, q_numbers)
+    k, k_means = ops.permute_and_pool(k, token_axis, k_numbers)
     keep = blocks_to_keep(k_geometry.blocks, sparsity)
-    indices, counts = steps.select_blocks(q_means.detach(), k_means.detach(), q_numbers, k_numbers, scale, keep)
-    v = steps.permute_tokens(v, token_axis, k_numbers, False)
+    indices, counts = ops.select_blocks(q_means.detach(), k_means.detach(), q_numbers, k_numbers, scale, keep)
+    v = ops.permute_tokens(v, token_axis, k_numbers, False)
     packed, batch, shape = token_axis == 1, q.shape[0], q.shape
     if packed:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)

@@ -36,6 +36,11 @@ def permute_and_pool(x: Tensor, token_axis: int, geometry: list[int]) -> tuple[T
     return permuted, torch.cat(means, dim=2).contiguous()
 
 
+def empty_means(x: Tensor, token_axis: int, geometry: list[int]) -> Tensor:
+    shape = (x.shape[0], x.shape[3 - token_axis], Geometry.decode(geometry).blocks, x.shape[3])
+    return x.new_empty(shape, dtype=torch.float32)
+
+
 def block_scores(q_means: Tensor, k_means: Tensor, scale: float) -> Tensor:
     """`[batch, heads, q_blocks, k_blocks]`. The softmax that would follow changes no ranking."""
     batch, heads, q_blocks, size = q_means.shape
@@ -65,8 +70,7 @@ def _fake_permute_tokens(x: Tensor, token_axis: int, geometry: list[int], restor
 
 
 def _fake_permute_and_pool(x: Tensor, token_axis: int, geometry: list[int]) -> tuple[Tensor, Tensor]:
-    means_shape = (x.shape[0], x.shape[3 - token_axis], Geometry.decode(geometry).blocks, x.shape[3])
-    return x.new_empty(x.shape), x.new_empty(means_shape, dtype=torch.float32)
+    return x.new_empty(x.shape), empty_means(x, token_axis, geometry)
 
 
 def _fake_select_blocks(q_means: Tensor, k_means: Tensor, *settings: object) -> tuple[Tensor, Tensor]:

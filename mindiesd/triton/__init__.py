@@ -1,0 +1,1 @@
+"""Portable GPU kernels. Imported at the first CUDA call, because importing Triton is slow."""

@@ -1,0 +1,89 @@
+"""Chooses tile sizes for the attention kernel, and launches it."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..ops._cuda_attention import copy_engine_can_read
+from .attention_kernel import attend
+
+
+class Tiling(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@functools.cache
+def architecture(device: torch.device) -> int:
+    """The major compute capability. CPU tensors come only under the interpreter, which imitates Hopper."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 9
+
+
+def choose_tiling(major: int, item_bytes: int, channels: int) -> Tiling:
+    """Measured on an H100. Elsewhere the tiles fit the 99 KiB of shared memory that every later GPU has."""
+    if item_bytes == 4:
+        return Tiling(64, 32, 4, 2) if channels <= 64 else Tiling(32, 32 if channels == 128 else 16, 4, 2)
+    if channels > 128:
+        return Tiling(64, 32, 4, 2)
+    return Tiling(128, 64, 4, 3) if major == 9 else Tiling(128, 32, 4, 3)
+
+
+def _fitting(size: int, limit: int) -> int:
+    return max(16, min(limit, triton.next_power_of_2(size)))
+
+
+def _tensor_map(x: Tensor, keys: int, channels: int) -> TensorDescriptor:
+    # An axis of size 1 may come with any stride.
+    strides = [stride if size > 1 else 16 for size, stride in zip(x.shape[:3], x.stride(), strict=False)]
+    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, keys, channels])
+
+
+def attend_run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    indices: Tensor,
+    counts: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    block_q: int,
+    block_kv: int,
+    scale: float,
+) -> None:
+    samples, heads, q_len, size = query.shape
+    kv_len, channels, major = key.shape[2], _fitting(size, 256), architecture(query.device)
+    # A block longer than the sample is the whole sample. Powers of two keep the compiled variants few.
+    block_q, block_kv = min(block_q, q_len), min(block_kv, max(128, triton.next_power_of_2(kv_len)))
+    tiling = choose_tiling(major, query.element_size(), channels)
+    tile_q, tile_k = _fitting(block_q, tiling.queries), _fitting(block_kv, tiling.keys)
+    tiles_per_block = triton.cdiv(block_q, tile_q)
+    q_tiles = triton.cdiv(q_len, block_q) * tiles_per_block
+    mapped = major >= 9 and query.element_size() == 2 and copy_engine_can_read(key) and copy_engine_can_read(value)
+    tensors = (query, key, value, indices, counts, out, lse)
+    attend[(samples * heads * q_tiles,)](
+        *tensors,
+        *(x.stride() for x in tensors),
+        *(_tensor_map(x, tile_k, channels) if mapped else None for x in (key, value)),
+        heads,
+        heads // key.shape[1],
+        q_len,
+        kv_len,
+        indices.shape[3],
+        block_q,
+        tiles_per_block,
+        q_tiles,
+        scale,
+        BLOCK_KV=block_kv,
+        DIM=size,
+        TILE_Q=tile_q,
+        TILE_K=tile_k,
+        TILE_D=channels,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )

@@ -1,0 +1,113 @@
+"""The steps of mindiesd.rainfusion.steps, each in one pass over memory."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MAX_KEY_BLOCKS = 16384  # a row of scores must fit one program's registers
+_ROWS = 32
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "blocks"])
+def _gather(
+    x: tl.tensor,
+    out: tl.tensor,
+    means: tl.tensor,  # or None
+    source: tl.tensor,
+    x_strides: tl.tuple,
+    out_strides: tl.tuple,
+    heads: tl.int32,
+    tokens: tl.int32,
+    blocks: tl.int32,
+    BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    head, block, sample = program % heads, program // heads % blocks, program // heads // blocks
+    channels = tl.arange(0, TILE_D).to(tl.int64)[None, :]
+    x += sample * x_strides[0] + head * x_strides[1] + channels * x_strides[3]
+    out += sample * out_strides[0] + head * out_strides[1] + channels
+    size = tl.minimum(BLOCK, tokens - block * BLOCK).to(tl.int32)
+    sums = tl.zeros([ROWS, TILE_D], tl.float32)
+    for start in range(0, size, ROWS):
+        rows = start + tl.arange(0, ROWS)[:, None]
+        present = (rows < size) & (channels < DIM)
+        origins = tl.load(source + block * BLOCK + rows, rows < size, other=0)
+        values = tl.load(x + origins * x_strides[2], present, other=0.0)
+        tl.store(out + (block * BLOCK + rows) * out_strides[2], values, present)
+        sums += values.to(tl.float32)
+    if means is not None:
+        means += ((sample * heads + head) * blocks + block) * DIM + channels
+        tl.store(means, tl.sum(sums, 0, keep_dims=True) / size, channels < DIM)
+
+
+def gather_tokens(x: Tensor, token_axis: int, source: Tensor, block: int, means: Tensor | None = None) -> Tensor:
+    """`x.index_select(token_axis, source)`. Fills `means`, if given, with the mean of each block of the result."""
+    out = x.new_empty(x.shape)
+    heads_first = x.transpose(token_axis, 2)
+    batch, heads, tokens, size = heads_first.shape
+    blocks = triton.cdiv(tokens, block)
+    with torch.cuda.device_of(x):
+        _gather[(batch * heads * blocks,)](
+            *(x, out, means, source, heads_first.stride(), out.transpose(token_axis, 2).stride()),
+            *(heads, tokens, blocks),
+            BLOCK=block,
+            DIM=size,
+            ROWS=_ROWS,
+            TILE_D=triton.next_power_of_2(size),
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["heads", "q_blocks", "k_blocks", "keep"])
+def _select(
+    scores: tl.tensor,
+    q_protected: tl.tensor,
+    k_protected: tl.tensor,
+    indices: tl.tensor,
+    counts: tl.tensor,
+    heads: tl.int32,
+    q_blocks: tl.int32,
+    k_blocks: tl.int32,
+    keep: tl.int32,
+    WIDTH: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    q_block, head, sample = program % q_blocks, program // q_blocks % heads, program // q_blocks // heads
+    columns = tl.arange(0, WIDTH)
+    present = columns < k_blocks
+    # As unsigned integers in the order of the floats. Absent columns rank lowest and lose every tie.
+    bits = tl.load(scores + program * k_blocks + columns, present, other=0.0).to(tl.int32, bitcast=True)
+    ranks = tl.where(present, bits ^ (bits >> 31 | -0x80000000), 0).to(tl.uint32, bitcast=True)
+    # The keep-th largest, one bit at a time.
+    threshold = tl.full([], 0, tl.uint32)
+    for shift in range(32):
+        candidate = threshold | (tl.full([], 0x80000000, tl.uint32) >> tl.cast(shift, tl.uint32))
+        threshold = tl.where(tl.sum((ranks >= candidate).to(tl.int32)) >= keep, candidate, threshold)
+    above, tied = ranks > threshold, ranks == threshold
+    kept = above | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= keep - tl.sum(above.to(tl.int32))))
+    kept |= tl.load(k_protected + columns, present, other=0) != 0
+    kept = (kept | (tl.load(q_protected + q_block) != 0)) & present
+
+    row = (sample * q_blocks + q_block) * heads + head
+    count = tl.sum(kept.to(tl.int32))
+    tl.store(indices + row * k_blocks + tl.cumsum(kept.to(tl.int32), 0) - 1, columns, kept)
+    tl.store(indices + row * k_blocks + columns, -1, present & (columns >= count))
+    tl.store(counts + row, count)
+
+
+def select_best(scores: Tensor, q_protected: Tensor, k_protected: Tensor, keep: int) -> tuple[Tensor, Tensor]:
+    batch, heads, q_blocks, k_blocks = scores.shape
+    indices = scores.new_empty((batch * q_blocks, heads, k_blocks), dtype=torch.int64)
+    counts = indices.new_empty(indices.shape[:2])
+    width = max(32, triton.next_power_of_2(k_blocks))
+    with torch.cuda.device_of(scores):
+        _select[(counts.numel(),)](
+            *(scores, q_protected, k_protected, indices, counts, heads, q_blocks, k_blocks, keep),
+            WIDTH=width,
+            num_warps=max(1, width // 1024),
+        )
+    return indices, counts

@@ -1,0 +1,72 @@
+"""The GPU kernels compile for the architectures we claim, with or without a GPU."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from mindiesd._native.builder import find_nvcc
+from mindiesd.rainfusion import cuda_steps
+from mindiesd.rainfusion.geometry import Clip, Geometry
+from mindiesd.testing.attention_case import AttentionCase
+from mindiesd.triton import attention
+
+from ..helpers import ROOT, run
+from .test_interpreted import as_on_cuda
+
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have less than sm_80, and use its tiles
+
+
+@pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
+def compiled(request, monkeypatch):
+    """Turns each launch into a compilation, and collects the results."""
+    target, kernels = GPUTarget("cuda", request.param, 32), []
+    backend = make_backend(target)
+
+    def compile_instead(kernel, *args, grid, warmup, **options):
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **options)
+        parsed, *source = kernel._pack_args(backend, options, *bound)
+        kernels.append(triton.compile(ASTSource(kernel, *source), target, parsed.__dict__))
+        assert kernels[-1].metadata.shared <= SHARED_MEMORY[request.param]
+
+    monkeypatch.setattr(JITFunction, "run", compile_instead)
+    monkeypatch.setattr(attention, "architecture", lambda device: request.param // 10)
+    monkeypatch.setenv("MINDIESD_CUDA_KERNEL", "triton")
+    return kernels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.bfloat16, 128), (torch.float16, 256), (torch.float32, 256)], ids=str
+)
+def test_triton_attention(dtype, size, compiled):
+    as_on_cuda("mindiesd::rainfusionattention")(**AttentionCase(head_size=size).with_tables(dtype))
+    (kernel,) = compiled
+    assert dtype == torch.float32 or "mma" in kernel.asm["ptx"]
+
+
+def test_triton_rainfusion_steps(compiled):
+    geometry = Geometry(256, 128, True, (Clip(0, 4, 8, 8),)).encode()
+    _, means = cuda_steps.permute_and_pool(torch.zeros(1, 2, 256, 128).bfloat16(), 2, geometry)
+    cuda_steps.select_blocks(means, means, geometry, geometry, 1.0, 1)
+    assert [bool(kernel.asm["cubin"]) for kernel in compiled] == [True, True]
+
+
+@pytest.mark.skipif(find_nvcc() is None, reason="no CUDA toolkit")
+def test_the_hopper_kernel_neither_spills_nor_serialises(tmp_path):
+    source, includes = ROOT / "csrc/cuda", f"-I{ROOT / 'csrc'}"
+    flags = ["-std=c++17", "-O3", "-gencode=arch=compute_90a,code=sm_90a", "-Xptxas=-v", "--Werror=all-warnings"]
+    flags.append("-Xcompiler=-Wall,-Wextra,-Werror")
+    report = run(find_nvcc(), *flags, includes, "-c", source / "hopper/launch.cu", "-o", tmp_path / "launch.o").stderr
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
+    assert len(frames) >= 6
+    assert set(frames) == {("0", "0", "0")}
+    assert "Performance Loss" not in report
+    toolkit = re.search(r'INCLUDES="-I([^"]+)"', run(find_nvcc(), "--dryrun", source / "hopper/launch.cu").stderr)[1]
+    system = [f"-isystem{path}" for path in (Path(torch.__file__).parent / "include", toolkit)]
+    flags = ["-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
+    run("g++", *flags, includes, *system, source / "hopper_binding.cpp")
