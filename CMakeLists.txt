@@ -22,13 +22,9 @@ include(cmake/Torch.cmake)
 include(cmake/CpuKernels.cmake)
 
 # Parsing torch's headers dominates the build, so each library is one translation unit.
-add_library(mindiesd_ops SHARED
-  csrc/schemas.cpp
-  csrc/ops/attention.cpp
-  csrc/ops/selection.cpp
-  csrc/cpu/attention.cpp
-  csrc/cpu/isa.cpp
-  csrc/cuda/attention.cpp)
+file(GLOB shared_sources CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB device_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/cuda/*.cpp)
+add_library(mindiesd_ops SHARED csrc/schemas.cpp csrc/autograd.cpp ${shared_sources} ${device_sources})
 set_target_properties(mindiesd_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(mindiesd_ops PRIVATE mindiesd::torch)
 mindiesd_add_cpu_kernels(mindiesd_ops)

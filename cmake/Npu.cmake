@@ -1,5 +1,9 @@
 # The NPU bindings. They need torch_npu's headers and library, but nothing of CANN.
-add_library(mindiesd_npu SHARED csrc/npu/attention.cpp csrc/npu/exec.cpp)
+add_library(mindiesd_npu SHARED
+  csrc/npu/attention.cpp
+  csrc/npu/exec.cpp
+  csrc/npu/layers.cpp
+  csrc/npu/norm_rope_concat.cpp)
 set_target_properties(mindiesd_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(mindiesd_npu SYSTEM PRIVATE
   "${TORCH_NPU_ROOT}/include"

@@ -1,45 +1,96 @@
 // Every operator's schema. Names, argument order and defaults in `mindie` and `mindiesd` are public interface.
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <string>
 
 namespace {
 
-const std::string kRainFusionSignature =
-    "(Tensor query, Tensor key, Tensor value, Tensor select_idx, Tensor select_num_idx, int[] blockshape, "
-    "Tensor? attn_mask=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, Tensor? block_table=None, "
-    "str q_input_layout='TND', str kv_input_layout='TND', int head_num=1, int mask_type=0, float scale=1.0, "
-    "int inner_precise=1, int block_size=0) -> (Tensor, Tensor)";
+struct Schema {
+  std::string name, signature;
+};
 
-void define(torch::Library& library, const std::string& schema) {
-  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
-  // Without this, backward() would only warn and leave the inputs with no gradient.
-  library.impl(schema.substr(0, schema.find('(')).c_str(),
-               torch::dispatch(c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
+const std::string kAdaLayerNormArguments =
+    "(Tensor x, Tensor scale, Tensor shift, Tensor? weight=None, Tensor? bias=None, float? epsilon=1e-5)";
+
+// MindIE-SD called these mindie::NAME_mindie_sd in December 2025, and mindiesd::NAME later. Both names work.
+const Schema kUnderBothNames[] = {
+    {"rainfusionattention",
+     "(Tensor query, Tensor key, Tensor value, Tensor select_idx, Tensor select_num_idx, int[] blockshape, "
+     "Tensor? attn_mask=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, Tensor? block_table=None, "
+     "str q_input_layout='TND', str kv_input_layout='TND', int head_num=1, int mask_type=0, float scale=1.0, "
+     "int inner_precise=1, int block_size=0) -> (Tensor, Tensor)"},
+    // query is x, key is the cosines and value is the sines.
+    {"rope", "(Tensor query, Tensor key, Tensor value, int mode) -> Tensor"},
+    {"adaln", kAdaLayerNormArguments + " -> Tensor"},
+    {"la",
+     "(Tensor query, Tensor key, Tensor value, Tensor? atten_mask=None, Tensor? alibi_mask=None, "
+     "Tensor? drop_mask=None, float scale_value=1.0, int head_num=2, str input_layout='BNSD', float keep_prob=1.0, "
+     "int pre_tokens=2147483647, int next_tokens=1, bool is_highPrecision=True) -> (Tensor, Tensor)"},
+    {"la_preprocess", "(Tensor query, Tensor key, Tensor value, int align_len=256) -> (Tensor, Tensor, Tensor)"},
+    {"matmulv2",
+     "(Tensor input_x1, Tensor input_x2, Tensor? bias=None, Tensor? offset_w=None, bool? transpose_x1=False, "
+     "bool? transpose_x2=False, int? offset_x=0) -> Tensor"},
+    {"batchmatmulv2",
+     "(Tensor input_x1, Tensor input_x2, Tensor? bias=None, Tensor? offset_w=None, bool? adj_x1=False, "
+     "bool? adj_x2=False, int? offset_x=0) -> Tensor"},
+    {"batchmatmulv3",
+     "(Tensor x1, Tensor x2, Tensor? bias=None, Tensor? offset_w=None, bool? adj_x1=False, bool? adj_x2=False, "
+     "int? offset_x=0, bool? enable_hf32=False) -> Tensor"},
+    {"batchmatmulv3duo", "(Tensor x1, Tensor x2, Tensor? bias=None, Tensor? offset_w=None) -> Tensor"},
+};
+
+const Schema kUnderOneName[] = {
+    {"block_sparse_attention",
+     "(Tensor query, Tensor key, Tensor value, Tensor? block_sparse_mask=None, int[] block_shape=[128,128], "
+     "str q_input_layout='BNSD', str kv_input_layout='BNSD', int num_key_value_heads=1, float scale_value=1.0, "
+     "int inner_precise=0, int[]? actual_seq_lengths=None, int[]? actual_seq_lengths_kv=None, int softmax_lse_flag=0, "
+     "Tensor? q_dequant_scale=None, Tensor? k_dequant_scale=None, Tensor? v_dequant_scale=None) -> (Tensor, Tensor)"},
+    {"adaln_v2", kAdaLayerNormArguments + " -> (Tensor, Tensor, Tensor)"},
+    {"layernorm",
+     "(Tensor input, int[] normalized_shape, Tensor? weight=None, Tensor? bias=None, float eps=1e-05, "
+     "int impl_mode=0) -> (Tensor, Tensor, Tensor)"},
+    {"rms_norm", "(Tensor x, Tensor? weight=None, float epsilon=1e-06) -> Tensor"},
+    {"fast_gelu", "(Tensor x) -> Tensor"},
+    {"mul_add", "(Tensor a, Tensor b, Tensor c) -> Tensor"},
+    {"residual_gate_add", "(Tensor x, Tensor y, Tensor gate) -> Tensor"},
+    {"muls_add", "(Tensor x, Tensor y, float scale) -> Tensor"},
+    {"norm_rope_concat",
+     "(Tensor query, Tensor key, Tensor value, Tensor? encoder_query=None, Tensor? encoder_key=None, "
+     "Tensor? encoder_value=None, Tensor? norm_query_weight=None, Tensor? norm_query_bias=None, "
+     "Tensor? norm_key_weight=None, Tensor? norm_key_bias=None, Tensor? norm_added_query_weight=None, "
+     "Tensor? norm_added_query_bias=None, Tensor? norm_added_key_weight=None, Tensor? norm_added_key_bias=None, "
+     "Tensor? rope_sin=None, Tensor? rope_cos=None, int norm_type=0, int norm_added_type=0, int rope_type=0, "
+     "int concat_order=0, float eps=1e-5, bool is_training=False) -> "
+     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"},
+};
+
+// Tensors are [samples, heads, tokens or blocks, ...] views, and the scale is positive.
+const std::string kAttendRunSignature =
+    "(Tensor query, Tensor key, Tensor value, Tensor indices, Tensor counts, Tensor(a!) out, Tensor(b!) lse, "
+    "int block_q, int block_kv, float scale) -> ()";
+
+const Schema kInternal[] = {
+    {"attend_run", kAttendRunSignature},
+    {"attend_run_hopper", kAttendRunSignature},
+    // A RowGrid: see csrc/ops/rows.h.
+    {"run_rows",
+     "(Tensor?[] inputs, Tensor(a!) out, Tensor(b!)? mean, Tensor(c!)? rstd, int[] sizes, int[] strides, int norm, "
+     "float epsilon, int rotation, bool fast_gelu) -> ()"},
+};
+
+void define(torch::Library& library, c10::ArrayRef<Schema> schemas, const std::string& suffix = "") {
+  for (const Schema& schema : schemas) {
+    library.def((schema.name + suffix + schema.signature).c_str(), {at::Tag::pt2_compliant_tag});
+  }
 }
 
 }  // namespace
 
-// MindIE-SD's names of December 2025.
-TORCH_LIBRARY(mindie, m) { define(m, "rainfusionattention_mindie_sd" + kRainFusionSignature); }
+TORCH_LIBRARY(mindie, m) { define(m, kUnderBothNames, "_mindie_sd"); }
 
 TORCH_LIBRARY(mindiesd, m) {
-  define(m, "rainfusionattention" + kRainFusionSignature);
-  define(m,
-         "block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor? block_sparse_mask=None, "
-         "int[] block_shape=[128,128], str q_input_layout='BNSD', str kv_input_layout='BNSD', "
-         "int num_key_value_heads=1, float scale_value=1.0, int inner_precise=0, int[]? actual_seq_lengths=None, "
-         "int[]? actual_seq_lengths_kv=None, int softmax_lse_flag=0, Tensor? q_dequant_scale=None, "
-         "Tensor? k_dequant_scale=None, Tensor? v_dequant_scale=None) -> (Tensor, Tensor)");
+  define(m, kUnderBothNames);
+  define(m, kUnderOneName);
 }
 
-// Not public. Tensors are [samples, heads, tokens or blocks, ...] views, and the scale is positive.
-TORCH_LIBRARY(mindiesd_internal, m) {
-  for (const std::string name : {"attend_run", "attend_run_hopper"}) {
-    m.def((name +
-           "(Tensor query, Tensor key, Tensor value, Tensor indices, Tensor counts, Tensor(a!) out, Tensor(b!) lse, "
-           "int block_q, int block_kv, float scale) -> ()")
-              .c_str());
-  }
-}
+TORCH_LIBRARY(mindiesd_internal, m) { define(m, kInternal); }

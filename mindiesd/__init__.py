@@ -4,9 +4,36 @@
 from ._native import loader as _loader  # noqa: F401
 
 # isort: split
-from .ops.attention import rain_fusion_attention
-from .rainfusion.attention import sparse_attention
+from .cache_agent import CacheAgent, CacheConfig
+from .layers import (
+    Linear,
+    RMSNorm,
+    attention_forward,
+    attention_forward_varlen,
+    fast_layernorm,
+    get_activation_layer,
+    layernorm_scale_shift,
+    rotary_position_embedding,
+    sparse_attention,
+)
+from .ops import rain_fusion_attention
+from .quantization import TimestepManager
 from .utils import ParametersInvalid
 
 __version__ = "0.1.0"
-__all__ = ["ParametersInvalid", "rain_fusion_attention", "sparse_attention"]
+__all__ = [
+    "CacheAgent",
+    "CacheConfig",
+    "Linear",
+    "ParametersInvalid",
+    "RMSNorm",
+    "TimestepManager",
+    "attention_forward",
+    "attention_forward_varlen",
+    "fast_layernorm",
+    "get_activation_layer",
+    "layernorm_scale_shift",
+    "rain_fusion_attention",
+    "rotary_position_embedding",
+    "sparse_attention",
+]

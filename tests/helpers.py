@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindiesd.testing.record import assert_accurate, find_operator, to_device
 
@@ -14,8 +15,9 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 def check_against_reference(record, arguments, device, call=None):
     """Runs the record's operator, or `call`, on a copy of the CPU arguments, and judges every output."""
     dtype = next(value.dtype for value in arguments.values() if isinstance(value, torch.Tensor))
-    results = (call or find_operator(record.operators[0]))(**to_device(arguments, device))
+    results = as_tuple((call or find_operator(record.operators[0]))(**to_device(arguments, device)))
     exact, plain = (record.reference(arguments, precision) for precision in (torch.float64, dtype))
+    assert len(results) == len(exact)
     for index, result in enumerate(results):
         assert result.is_contiguous()
         assert result.dtype == plain[index].dtype
@@ -24,7 +26,23 @@ def check_against_reference(record, arguments, device, call=None):
             assert result.shape == exact[index].shape
             assert result.isnan().all()
         else:
-            assert_accurate(result, exact[index], plain[index])
+            assert_accurate(result, exact[index], plain[index], dtype if record.rounds_as_input else None)
+
+
+def as_tuple(results):
+    return (results,) if isinstance(results, torch.Tensor) else tuple(results)
+
+
+class LargestTensor(TorchDispatchMode):
+    """Watches how many elements the largest new allocation has."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not op.is_view:
+            self.elements = max(self.elements, result.untyped_storage().nbytes() // result.element_size())
+        return result
 
 
 def run(*command, check=True, **options):

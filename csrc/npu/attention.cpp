@@ -21,10 +21,7 @@ constexpr int64_t kUnused = 0;
 constexpr double kNotComputed = std::numeric_limits<double>::quiet_NaN();
 constexpr double kNothingSelected = -std::numeric_limits<double>::infinity();
 
-bool is_ascend950() {
-  static const bool result = chip_name().starts_with("Ascend950");
-  return result;
-}
+bool is_ascend950() { return chip() == Chip::k950; }
 
 int64_t padded_head_dim(const Attention& call) { return call.head_dim <= 64 ? 64 : 128; }
 

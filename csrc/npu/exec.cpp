@@ -7,6 +7,8 @@
 #include <torch_npu/csrc/core/npu/NPUStream.h>
 #include <torch_npu/csrc/framework/OpCommand.h>
 
+#include <iostream>
+
 #include "npu/symbols.h"
 #include "ops/check.h"
 
@@ -41,10 +43,9 @@ const char* runtime_text(const char* function_name) {
 }
 
 // The message is per thread, so read it on the thread that failed.
-void check_status(cann::Status status, const char* name, const char* phase) {
-  if (status == 0) return;
+std::string describe_failure(const std::string& function, cann::Status status) {
   const char* message = runtime_text("aclGetRecentErrMsg");
-  TORCH_CHECK(false, name, phase, " failed with status ", status, ": ", message ? message : "CANN gave no message");
+  return c10::str(function, " failed with status ", status, ": ", message ? message : "CANN gave no message");
 }
 
 aclDataType acl_dtype(at::ScalarType type) {
@@ -106,7 +107,10 @@ aclIntArray* Call::describe(at::IntArrayRef values) {
 char* Call::describe(const char* text) { return strings_.emplace_back(std::make_unique<std::string>(text))->data(); }
 
 void Call::submit(const std::shared_ptr<Call>& call, cann::Status prepared, at::Device device) {
-  check_status(prepared, call->entry_.name, "GetWorkspaceSize");
+  if (prepared != 0) {
+    const std::string message = describe_failure(std::string(call->entry_.name) + "GetWorkspaceSize", prepared);
+    throw CallRefused({__func__, __FILE__, __LINE__}, message);
+  }
   if (call->workspace_size > 0) {
     call->workspace_ = at::empty({static_cast<int64_t>(call->workspace_size)}, at::device(device).dtype(at::kByte));
   }
@@ -120,8 +124,12 @@ int Call::launch(aclrtStream stream) {
   const auto release_now = c10::make_scope_exit([this] { release(); });
   TORCH_CHECK(!released_, entry_.name, " cannot be launched twice");
   void* workspace = workspace_.defined() ? workspace_.data_ptr() : nullptr;
-  check_status(entry_.launch(workspace, workspace_size, std::exchange(executor, nullptr), stream), entry_.name, "");
-  return 0;
+  const cann::Status status = entry_.launch(workspace, workspace_size, std::exchange(executor, nullptr), stream);
+  if (status == 0) return 0;
+  const std::string message = describe_failure(entry_.name, status);
+  // On the queue's thread torch_npu swallows the exception, and later raises one that only points to the output.
+  if (std::this_thread::get_id() != caller_) std::cerr << "mindiesd: " << message << std::endl;
+  TORCH_CHECK(false, message);
 }
 
 void Call::release() {
@@ -150,6 +158,16 @@ std::string chip_name() {
   const char* name = runtime_text("aclrtGetSocName");
   TORCH_CHECK(name, "CANN does not know the chip's name");
   return name;
+}
+
+Chip chip() {
+  static const Chip family = [name = chip_name()] {
+    if (name.starts_with("Ascend950")) return Chip::k950;
+    // The first generation's "Ascend910B" has no number after it.
+    const bool is_a2 = name.starts_with("Ascend910B") && name != "Ascend910B";
+    return is_a2 || name.starts_with("Ascend910_93") ? Chip::kA2OrA3 : Chip::kOlder;
+  }();
+  return family;
 }
 
 }  // namespace mindiesd::npu

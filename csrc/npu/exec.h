@@ -9,6 +9,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <memory>
+#include <thread>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -23,6 +24,11 @@
   } while (false)
 
 namespace mindiesd::npu {
+
+// The first phase refused the arguments. Nothing was queued.
+struct CallRefused : c10::Error {
+  using c10::Error::Error;
+};
 
 // Both phases of an operator. Construction raises if CANN lacks either.
 struct EntryPoint {
@@ -61,6 +67,7 @@ class Call {
   std::vector<aclIntArray*> arrays_;
   std::vector<std::unique_ptr<std::string>> strings_;
   at::Tensor workspace_;
+  const std::thread::id caller_ = std::this_thread::get_id();
   bool released_ = false;
 };
 
@@ -104,5 +111,8 @@ void check_plain_format(const at::Tensor& tensor, const char* name);
 
 // The chip's name, such as "Ascend910B3".
 std::string chip_name();
+
+enum class Chip { kOlder, kA2OrA3, k950 };
+Chip chip();
 
 }  // namespace mindiesd::npu

@@ -13,24 +13,15 @@
 namespace mindiesd {
 namespace {
 
-void check_device(const at::Tensor& tensor, const char* name, const at::Tensor& query) {
-  CHECK_ARGUMENT(tensor.device() == query.device(), name, " must be on query's device, ", query.device(), ", got ",
-                 tensor.device());
-}
-
 void check_operand(const at::Tensor& tensor, const char* name, const at::Tensor& query, const std::string& layout) {
   CHECK_ARGUMENT(tensor.dim() == static_cast<int64_t>(layout.size()), name, " must have ", layout.size(),
                  " dimensions in the ", layout, " layout, got shape ", tensor.sizes());
-  CHECK_ARGUMENT(tensor.scalar_type() == query.scalar_type(), name, " must have query's dtype, ", query.scalar_type(),
-                 ", got ", tensor.scalar_type());
-  check_device(tensor, name, query);
+  check_alike(tensor, name, query, "query");
 }
 
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                     const std::string& layout) {
-  const auto dtype = query.scalar_type();
-  CHECK_ARGUMENT(dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16,
-                 "query must be float32, float16 or bfloat16, got ", dtype);
+  check_activation(query, "query");
   check_operand(query, "query", query, layout);
   check_operand(key, "key", query, layout);
   check_operand(value, "value", query, layout);
@@ -92,7 +83,7 @@ at::Tensor unpack(const at::Tensor& tensor, int64_t first, int64_t samples, int6
 void check_table(const at::Tensor& table, const char* name, int64_t rank, const Attention& call) {
   CHECK_ARGUMENT(table.scalar_type() == at::kLong || table.scalar_type() == at::kInt, name,
                  " must be int32 or int64, got ", table.scalar_type());
-  check_device(table, name, call.query);
+  check_device(table, name, call.query, "query");
   CHECK_ARGUMENT(table.dim() == rank && table.size(0) == call.table_rows && table.size(1) == call.q_heads, name,
                  " must have shape [", call.table_rows, ", ", call.q_heads, rank == 3 ? ", width]" : "]",
                  " (query blocks of all samples, query heads), got ", table.sizes());
@@ -170,15 +161,10 @@ at::Tensor check_mask(const Attention& call, const OptionalTensor& mask) {
   if (!mask.has_value() || !mask->defined()) return at::ones(shape, call.query.options().dtype(at::kBool));
   CHECK_ARGUMENT(at::isIntegralType(mask->scalar_type(), /*includeBool=*/true),
                  "block_sparse_mask must be int8, another integer type or bool, got ", mask->scalar_type());
-  check_device(*mask, "block_sparse_mask", call.query);
+  check_device(*mask, "block_sparse_mask", call.query, "query");
   CHECK_ARGUMENT(mask->sizes() == shape, "block_sparse_mask must have shape ", at::IntArrayRef(shape),
                  " (samples, query heads, query blocks, key blocks), got ", mask->sizes());
   return mask->ne(0);
-}
-
-void check_absent(const OptionalTensor& tensor, const char* name, const char* reason) {
-  CHECK_ARGUMENT(!tensor.has_value() || !tensor->defined(), name, " must be None because ", reason,
-                 ", got a tensor of shape ", tensor->sizes());
 }
 
 void fill_padding_rows(const Attention& call, const at::Tensor& result, double value) {

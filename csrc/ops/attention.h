@@ -16,8 +16,6 @@ namespace mindiesd {
 constexpr int64_t kMaxHeadDim = 256;
 constexpr int64_t kMaxSampleTokens = int64_t{1} << 30;
 
-inline int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
-
 // Consecutive samples of equal lengths. In either layout they form one strided [samples, heads, tokens, ...] view.
 struct SampleRun {
   int64_t first_sample, samples;
@@ -52,7 +50,6 @@ struct BlockTables {
 };
 
 using AttentionResult = std::tuple<at::Tensor, at::Tensor>;  // the output and its log-sum-exp
-using OptionalTensor = std::optional<at::Tensor>;
 
 // The two operators spell the same arguments differently, and errors use the caller's spelling.
 struct AttentionArgumentNames {
@@ -65,7 +62,6 @@ Attention check_attention(const AttentionArgumentNames& names, const at::Tensor&
                           int64_t kv_heads, double scale, int64_t inner_precise);
 BlockTables check_tables(const Attention& call, const at::Tensor& indices, const at::Tensor& counts);
 at::Tensor check_mask(const Attention& call, const OptionalTensor& mask);  // boolean; absent means dense
-void check_absent(const OptionalTensor& tensor, const char* name, const char* reason);
 
 // Both have the query's shape, the log-sum-exp without the last axis. Only BNSD padding rows are initialised.
 AttentionResult allocate_result(const Attention& call);

@@ -1,6 +1,7 @@
 """Argument checks that the wrappers share. Shapes and values are checked in C++, once for all devices."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable
 from numbers import Real
 from typing import Any, SupportsIndex
@@ -10,6 +11,7 @@ import torch
 from ..utils import ParametersInvalid
 
 _ARGUMENT_ERROR = "invalid argument: "
+_TYPE_ERROR = "() Expected a value of type"  # from matching the schema
 
 
 def call_checked(op: Callable[..., Any], *args: Any, renamed: dict[str, str] | None = None, **kwargs: Any) -> Any:
@@ -20,9 +22,9 @@ def call_checked(op: Callable[..., Any], *args: Any, renamed: dict[str, str] | N
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
-        if not str(error).startswith(_ARGUMENT_ERROR):
+        if not str(error).startswith(_ARGUMENT_ERROR) and _TYPE_ERROR not in str(error):
             raise
-        message = str(error).removeprefix(_ARGUMENT_ERROR)
+        message = str(error).removeprefix(_ARGUMENT_ERROR).splitlines()[0]
         for schema_name, name in (renamed or {}).items():
             message = message.replace(schema_name, name)
         raise ParametersInvalid(message) from None
@@ -66,8 +68,23 @@ def as_choice(value: object, name: str, choices: tuple[str, ...]) -> str:
     return value
 
 
-def softmax_scale(scale: object, query: torch.Tensor) -> float:
-    if scale is not None:
-        return as_float(scale, "scale")
-    # A query with no head size is refused later, by name.
-    return query.shape[-1] ** -0.5 if query.dim() > 0 and query.shape[-1] > 0 else 1.0
+def as_flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise ParametersInvalid(f"{name} must be a bool, got {value!r}")
+    return value
+
+
+def warn_unknown(function: str, keywords: Iterable[str], known: tuple[str, ...]) -> None:
+    for name in keywords:
+        if name not in known:
+            warnings.warn(f"{function} ignores the unknown argument {name!r}", stacklevel=3)
+
+
+def softmax_scale(scale: object, query: torch.Tensor, name: str = "scale") -> float:
+    if scale is None:
+        # A query with no head size is refused later, by name.
+        return query.shape[-1] ** -0.5 if query.dim() > 0 and query.shape[-1] > 0 else 1.0
+    number = as_float(scale, name)
+    if not abs(number) < 1e38:
+        raise ParametersInvalid(f"{name} must be finite in float32, got {number}")
+    return number

@@ -1,6 +1,5 @@
 """Chooses between the Hopper kernel and the Triton kernel, for each run of equal samples."""
 
-import functools
 import os
 
 import torch
@@ -17,7 +16,6 @@ def copy_engine_can_read(x: Tensor) -> bool:
     return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(0 < step < 2**40 and step % 16 == 0 for step in strides)
 
 
-@functools.cache
 def hopper_unavailable(device: torch.device) -> str | None:
     if native.hopper_problem:
         return native.hopper_problem
@@ -35,6 +33,14 @@ def _hopper_refusal(query: Tensor, key: Tensor, value: Tensor, block_q: int, blo
     if not all(map(copy_engine_can_read, (query, key, value))):
         return "it needs contiguous channels, and addresses and strides that are positive multiples of 16 bytes"
     return None
+
+
+def hopper_beats_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """For dense attention without a mask. SDPA keeps short sequences, and training, where its backward is faster."""
+    if not query.is_cuda or query.dtype == torch.float32 or query.shape[3] != 128 or requested_kernel() == "triton":
+        return False
+    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
+    return not trains and min(query.shape[2], key.shape[2]) >= 8192 and not hopper_unavailable(query.device)
 
 
 def requested_kernel() -> str:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from . import _cuda_attention  # noqa: F401  (registers the CUDA kernels)
 from ._arguments import as_choice, as_int, as_ints, as_tensor, call_checked, softmax_scale
-from ._fakes import register_fake
+from ._attention_backward import attention_gradients
+from ._registration import register
 
 
 def _fake_rainfusion(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -20,9 +21,20 @@ def _fake_block_sparse(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor
     return out, lse.unsqueeze(-1)
 
 
-register_fake("mindie::rainfusionattention_mindie_sd", _fake_rainfusion)
-register_fake("mindiesd::rainfusionattention", _fake_rainfusion)
-register_fake("mindiesd::block_sparse_attention", _fake_block_sparse)
+def _rainfusion_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    names = ("select_idx", "select_num_idx", "blockshape", "actual_seq_qlen", "actual_seq_kvlen", "scale")
+    return attention_gradients(a, grads[0], grads[1], *(a[name] for name in names))
+
+
+def _block_sparse_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    names = ("block_shape", "actual_seq_lengths", "actual_seq_lengths_kv", "scale_value")
+    return attention_gradients(
+        a, grads[0], grads[1][..., 0], a["block_sparse_mask"], None, *(a[name] for name in names)
+    )
+
+
+register("rainfusionattention", _fake_rainfusion, _rainfusion_backward, "scaled_dot_product_attention")
+register("block_sparse_attention", _fake_block_sparse, _block_sparse_backward, "scaled_dot_product_attention")
 
 
 @overload
@@ -126,6 +138,35 @@ def rain_fusion_attention(
         renamed={"actual_seq_qlen": "actual_seq_lengths", "actual_seq_kvlen": "actual_seq_lengths_kv"},
     )
     return (out, lse) if return_lse else out
+
+
+def block_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    block_sparse_mask: Tensor | None = None,
+    block_shape: Sequence[int] = (128, 128),
+    q_input_layout: str = "BNSD",
+    kv_input_layout: str = "BNSD",
+    num_key_value_heads: int = 1,
+    scale_value: float = 1.0,
+    inner_precise: int = 0,
+    actual_seq_lengths: Sequence[int] | None = None,
+    actual_seq_lengths_kv: Sequence[int] | None = None,
+    softmax_lse_flag: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """`rain_fusion_attention` from a `[batch, heads, q_blocks, kv_blocks]` mask; None is dense.
+
+    Also returns the log-sum-exp, with a trailing axis of 1. On the NPU it is NaN unless `softmax_lse_flag` is 1.
+    """
+    return call_checked(
+        torch.ops.mindiesd.block_sparse_attention.default,
+        *(query, key, value, block_sparse_mask, as_ints(block_shape, "block_shape", minimum=1)),
+        *(q_input_layout, kv_input_layout, num_key_value_heads, scale_value, inner_precise),
+        _lengths(actual_seq_lengths, "actual_seq_lengths"),
+        _lengths(actual_seq_lengths_kv, "actual_seq_lengths_kv"),
+        softmax_lse_flag,
+    )
 
 
 def _lengths(lengths: Sequence[int] | None, name: str) -> list[int] | None:

@@ -1,18 +1,18 @@
 """`sparse_attention`: RainFusion 2.0 from end to end."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops._arguments import as_choice, as_float, as_int, as_tensor, softmax_scale
+from ..ops._arguments import as_choice, as_float, as_int, as_tensor, softmax_scale, warn_unknown
+from ..ops._registration import autocast_operands
 from ..ops.attention import rain_fusion_attention
+from ..ops.dense import check_operands, dense_attention
 from ..utils import ParametersInvalid
 from . import cuda_steps, steps  # noqa: F401  (they register the operators)
-from .dense import dense_attention
 from .geometry import Geometry, clips_from_grid, clips_from_spans
 
 # SGLang always sends these. They tune a quantised precision, which is refused.
@@ -80,19 +80,20 @@ def sparse_attention(
     Raises:
         ParametersInvalid: An argument is wrong or asks for something unsupported.
     """
-    for name in kwargs:
-        if name not in _INERT_KEYWORDS:
-            warnings.warn(f"sparse_attention ignores the unknown argument {name!r}", stacklevel=2)
+    warn_unknown("sparse_attention", kwargs, _INERT_KEYWORDS)
     if precision != "bf16":
         raise ParametersInvalid(f"precision must be 'bf16' (quantised attention is not supported), got {precision!r}")
     token_axis = as_choice(input_layout, "input_layout", ("BNSD", "BSND")).index("S")
-    _check_operands(q, k, v, token_axis, as_int(head_num, "head_num", minimum=1))
+    q, k, v = autocast_operands(as_tensor(q, "q"), as_tensor(k, "k"), as_tensor(v, "v"))
+    check_operands({"q": q, "k": k, "v": v}, head_axis=3 - token_axis)
+    heads = q.shape[3 - token_axis]
+    if as_int(head_num, "head_num") not in (1, heads):
+        raise ParametersInvalid(f"head_num must be q's head count, {heads}, or the default 1, got {head_num}")
     scale = softmax_scale(scale, q)
-    if not abs(scale) < 1e38:
-        raise ParametersInvalid(f"scale must be finite in float32, got {scale}")
     if sparse_type is None:
         heads_first = [x.transpose(token_axis, 2) for x in (q, k, v)]
-        return dense_attention(*heads_first, mask=attn_mask, scale=scale, is_causal=is_causal).transpose(token_axis, 2)
+        out = dense_attention(*heads_first, scale=scale, mask=attn_mask, causal_offset=0 if is_causal else None)
+        return out.transpose(token_axis, 2)
 
     if sparse_type not in ("rf_v2", "rf_v3"):
         raise ParametersInvalid(f"sparse_type {sparse_type!r} is not supported: use 'rf_v2', 'rf_v3' or None")
@@ -143,7 +144,7 @@ def _attend_in_window_order(
     q, q_means = ops.permute_and_pool(q, token_axis, q_numbers)
     k, k_means = ops.permute_and_pool(k, token_axis, k_numbers)
     keep = blocks_to_keep(k_geometry.blocks, sparsity)
-    indices, counts = ops.select_blocks(q_means.detach(), k_means.detach(), q_numbers, k_numbers, scale, keep)
+    indices, counts = ops.select_blocks(q_means, k_means, q_numbers, k_numbers, scale, keep)
     v = ops.permute_tokens(v, token_axis, k_numbers, False)
     packed, batch, shape = token_axis == 1, q.shape[0], q.shape
     if packed:
@@ -163,23 +164,3 @@ def _attend_in_window_order(
         actual_seq_lengths_kv=[k_geometry.tokens] * batch if several_packed else None,
         inner_precise=inner_precise,
     ).view(shape)
-
-
-def _check_operands(q: Tensor, k: Tensor, v: Tensor, token_axis: int, head_num: int) -> None:
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if as_tensor(x, name).dim() != 4:
-            raise ParametersInvalid(f"{name} must have 4 dimensions, got shape {list(x.shape)}")
-        if x.dtype != q.dtype or x.device != q.device:
-            raise ParametersInvalid(f"{name} must be {q.dtype} on {q.device} as q is, got {x.dtype} on {x.device}")
-    if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ParametersInvalid(f"q must be float32, float16 or bfloat16, got {q.dtype}")
-    if v.shape != k.shape:
-        raise ParametersInvalid(f"v must have k's shape, {list(k.shape)}, got {list(v.shape)}")
-    heads, kv_heads = q.shape[3 - token_axis], k.shape[3 - token_axis]
-    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3] or kv_heads == 0 or heads % kv_heads:
-        raise ParametersInvalid(
-            f"k must have q's batch and head size, and a head count that divides q's: "
-            f"q is {list(q.shape)}, k is {list(k.shape)}"
-        )
-    if head_num not in (1, heads):
-        raise ParametersInvalid(f"head_num must be q's head count, {heads}, or the default 1, got {head_num}")

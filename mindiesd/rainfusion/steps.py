@@ -4,6 +4,8 @@ Being operators, they keep the cached token order out of torch.compile's sight, 
 Tensors are BNSD when `token_axis` is 2, and BSND when it is 1.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -85,3 +87,21 @@ for _step, _fake in (
 ):
     _library.impl(_step.__name__, _step, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mindiesd_internal::{_step.__name__}", _fake, lib=_library)
+
+
+def _remember_permutation(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.token_axis, ctx.geometry, ctx.arguments = inputs[1], inputs[2], len(inputs)
+    ctx.restored = len(inputs) > 3 and inputs[3]
+    if not isinstance(output, Tensor):
+        ctx.mark_non_differentiable(output[1])  # the means only choose blocks
+
+
+def _undo_permutation(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+    undone = torch.ops.mindiesd_internal.permute_tokens(grad, ctx.token_axis, ctx.geometry, not ctx.restored)
+    return undone, *[None] * (ctx.arguments - 1)
+
+
+for _name in ("permute_tokens", "permute_and_pool"):
+    torch.library.register_autograd(
+        f"mindiesd_internal::{_name}", _undo_permutation, setup_context=_remember_permutation, lib=_library
+    )

@@ -1,14 +1,12 @@
 """The records of the two block-sparse attention operators."""
 
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor
 
+from .. import ops
 from . import attention_reference
 from .attention_case import AttentionCase as Case
-from .record import Arguments, Invalid, Record, Sample
+from .record import Arguments, Invalid, Record, Sample, with_arguments, with_edit
 
 CASES = {
     "ragged_last_block": Case(),
@@ -39,14 +37,6 @@ CASES = {
 }
 
 
-def _set(name: str, message: str, **changes: Any) -> Invalid:
-    return Invalid(name, lambda arguments: arguments | changes, message)
-
-
-def _edit(name: str, message: str, edit: Callable[[Tensor], Tensor], *targets: str) -> Invalid:
-    return Invalid(name, lambda arguments: arguments | {t: edit(arguments[t]) for t in targets}, message)
-
-
 def _shared_invalid(block: str, q_lens: str, kv_lens: str, kv_heads: str, scale: str) -> tuple[Invalid, ...]:
     def as_bnsd(arguments: Arguments) -> Arguments:
         operands = {name: arguments[name].transpose(0, 1)[None] for name in ("query", "key", "value")}
@@ -58,26 +48,26 @@ def _shared_invalid(block: str, q_lens: str, kv_lens: str, kv_heads: str, scale:
 
     qkv = ("query", "key", "value")
     return (
-        _edit("query_rank", "query must have 3 dimensions", lambda x: x[None], "query"),
-        _edit("key_rank", "key must have 3 dimensions", lambda x: x[0], "key"),
-        _edit("integer_query", "query must be float32, float16 or bfloat16", lambda x: x.int(), *qkv),
-        _edit("mixed_dtypes", "value must have query's dtype", lambda x: x.float(), "value"),
-        _edit("head_size_differs", "key must have query's head size", lambda x: x[..., :32], "key"),
-        _edit("head_size_320", "head size must be between 1 and 256", lambda x: x.repeat(1, 1, 5), *qkv),
-        _edit("head_size_0", "head size must be between 1 and 256", lambda x: x[..., :0], *qkv),
-        _edit("short_value", "value must have key's shape", lambda x: x[:-1], "value"),
-        _edit("heads_do_not_divide", "key's head count must divide", lambda x: x[:, :1].expand(-1, 3, -1), "query"),
-        _edit("no_key_heads", "key's head count must divide", lambda x: x[:, :0], "key", "value"),
-        _set("layout", "q_input_layout must be 'TND' or 'BNSD', got 'BSH'", q_input_layout="BSH"),
-        _set("layouts_differ", "kv_input_layout must equal", kv_input_layout="BNSD"),
-        _set("head_count", f"{kv_heads} must be key's head count, 2", **{kv_heads: 4}),
-        _set("zero_block", f"{block} must be two positive sizes", **{block: [128, 0]}),
-        _set("one_block_size", f"{block} must be two positive sizes", **{block: [128]}),
-        _set("nan_scale", f"{scale} must be finite", **{scale: float("nan")}),
-        _set("short_lengths", f"{q_lens} must sum to the 300", **{q_lens: [299]}),
-        _set("negative_length", f"{kv_lens} must hold per-sample", **{kv_lens: [-1, 301]}),
-        _set("cumulative_lengths", f"{q_lens} .* look cumulative", **{q_lens: [100, 300]}),
-        _set("sample_counts_differ", "same number of samples", **{kv_lens: [100, 200]}),
+        with_edit("query_rank", "query must have 3 dimensions", lambda x: x[None], "query"),
+        with_edit("key_rank", "key must have 3 dimensions", lambda x: x[0], "key"),
+        with_edit("integer_query", "query must be float32, float16 or bfloat16", lambda x: x.int(), *qkv),
+        with_edit("mixed_dtypes", "value must have query's dtype", lambda x: x.float(), "value"),
+        with_edit("head_size_differs", "key must have query's head size", lambda x: x[..., :32], "key"),
+        with_edit("head_size_320", "head size must be between 1 and 256", lambda x: x.repeat(1, 1, 5), *qkv),
+        with_edit("head_size_0", "head size must be between 1 and 256", lambda x: x[..., :0], *qkv),
+        with_edit("short_value", "value must have key's shape", lambda x: x[:-1], "value"),
+        with_edit("heads_do_not_divide", "key's head count must divide", lambda x: x[:, :1].expand(-1, 3, -1), "query"),
+        with_edit("no_key_heads", "key's head count must divide", lambda x: x[:, :0], "key", "value"),
+        with_arguments("layout", "q_input_layout must be 'TND' or 'BNSD', got 'BSH'", q_input_layout="BSH"),
+        with_arguments("layouts_differ", "kv_input_layout must equal", kv_input_layout="BNSD"),
+        with_arguments("head_count", f"{kv_heads} must be key's head count, 2", **{kv_heads: 4}),
+        with_arguments("zero_block", f"{block} must be two positive sizes", **{block: [128, 0]}),
+        with_arguments("one_block_size", f"{block} must be two positive sizes", **{block: [128]}),
+        with_arguments("nan_scale", f"{scale} must be finite", **{scale: float("nan")}),
+        with_arguments("short_lengths", f"{q_lens} must sum to the 300", **{q_lens: [299]}),
+        with_arguments("negative_length", f"{kv_lens} must hold per-sample", **{kv_lens: [-1, 301]}),
+        with_arguments("cumulative_lengths", f"{q_lens} .* look cumulative", **{q_lens: [100, 300]}),
+        with_arguments("sample_counts_differ", "same number of samples", **{kv_lens: [100, 200]}),
         Invalid("batches_differ", two_key_samples, "key must have query's batch size"),
         Invalid("length_past_padding", lambda a: as_bnsd(a) | {q_lens: [301]}, f"{q_lens} .* between 0 and 300"),
         Invalid("too_many_lengths", lambda a: as_bnsd(a) | {kv_lens: [9, 9]}, f"{kv_lens} must hold one length"),
@@ -95,16 +85,20 @@ RAINFUSION = Record(
     samples=tuple(Sample(name, case.with_tables, case.runs_on_npu) for name, case in CASES.items()),
     invalid=(
         *_shared_invalid("blockshape", "actual_seq_qlen", "actual_seq_kvlen", "head_num", "scale"),
-        _edit("missing_row", r"select_idx must have shape \[3, 2, width\]", lambda x: x[:2], "select_idx"),
-        _edit("missing_head", r"select_num_idx must have shape \[3, 2\]", lambda x: x[:, :1], "select_num_idx"),
-        _edit("table_rank", "select_idx must have shape", lambda x: x[0, 0, 0], "select_idx"),
-        _edit("float_table", "select_idx must be int32 or int64", lambda x: x.float(), "select_idx"),
+        with_edit("missing_row", r"select_idx must have shape \[3, 2, width\]", lambda x: x[:2], "select_idx"),
+        with_edit("missing_head", r"select_num_idx must have shape \[3, 2\]", lambda x: x[:, :1], "select_num_idx"),
+        with_edit("table_rank", "select_idx must have shape", lambda x: x[0, 0, 0], "select_idx"),
+        with_edit("float_table", "select_idx must be int32 or int64", lambda x: x.float(), "select_idx"),
         _reserved_tensor("attn_mask"),
         _reserved_tensor("block_table"),
-        _set("mask_type", "mask_type is reserved", mask_type=3),
-        _set("block_size", "block_size is reserved", block_size=128),
+        with_arguments("mask_type", "mask_type is reserved", mask_type=3),
+        with_arguments("block_size", "block_size is reserved", block_size=128),
     ),
+    wrapper=ops.rain_fusion_attention,
+    summary="Attention over listed key blocks",
+    npu="`aclnnRainFusionAttention`; on 950 `aclnnBlockSparseAttention`",
     nan_on_npu=(1,),
+    npu_takes_float32=False,
 )
 
 BLOCK_SPARSE = Record(
@@ -119,9 +113,13 @@ BLOCK_SPARSE = Record(
         *_shared_invalid(
             "block_shape", "actual_seq_lengths", "actual_seq_lengths_kv", "num_key_value_heads", "scale_value"
         ),
-        _edit("mask_shape", r"mask must have shape \[1, 2, 3, 3\]", lambda x: x[..., :2], "block_sparse_mask"),
-        _edit("float_mask", "block_sparse_mask must be int8", lambda x: x.to(torch.float32), "block_sparse_mask"),
-        _set("lse_flag", "softmax_lse_flag must be 0 or 1", softmax_lse_flag=2),
+        with_edit("mask_shape", r"mask must have shape \[1, 2, 3, 3\]", lambda x: x[..., :2], "block_sparse_mask"),
+        with_edit("float_mask", "block_sparse_mask must be int8", lambda x: x.to(torch.float32), "block_sparse_mask"),
+        with_arguments("lse_flag", "softmax_lse_flag must be 0 or 1", softmax_lse_flag=2),
         *(_reserved_tensor(f"{operand}_dequant_scale") for operand in "qkv"),
     ),
+    wrapper=ops.block_sparse_attention,
+    summary="The same from a block mask",
+    npu="`aclnnBlockSparseAttention`",
+    npu_takes_float32=False,
 )

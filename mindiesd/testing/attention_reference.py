@@ -1,6 +1,7 @@
 """Block-sparse attention in plain PyTorch, one query block at a time."""
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -27,8 +28,9 @@ def _attend(
 
     def samples(tensor: Tensor, sizes: list[int] | None) -> list[Tensor]:
         if query.dim() == 3:
-            return [part.transpose(0, 1) for part in tensor.split(sizes or [len(tensor)])]
-        return [part[:, :size] for part, size in zip(tensor, sizes or [tensor.shape[2]] * len(tensor), strict=True)]
+            bounds = pairwise(accumulate(sizes or [len(tensor)], initial=0))
+            return [tensor[start:stop].transpose(0, 1) for start, stop in bounds]
+        return [tensor[i, :, : sizes[i] if sizes else None] for i in range(len(tensor))]
 
     (q_lens, kv_lens), (block_q, block_kv), row = lengths, block_shape, 0
     parts = [samples(x, q_lens) for x in (query, out, lse)] + [samples(x, kv_lens) for x in (key, value)]

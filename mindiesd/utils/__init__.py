@@ -1,3 +1,3 @@
-from .exception import ParametersInvalid
+from .exception import ConfigError, ModelExecError, ModelInitError, ParametersInvalid, TorchError
 
-__all__ = ["ParametersInvalid"]
+__all__ = ["ConfigError", "ModelExecError", "ModelInitError", "ParametersInvalid", "TorchError"]

@@ -168,7 +168,7 @@ extern "C" int aclnnRainFusionAttentionGetWorkspaceSize(
 DEFINE_LAUNCH(aclnnRainFusionAttention)
 
 // Left out of the build that imitates CANN 8.5.
-#ifndef WITHOUT_BLOCK_SPARSE
+#ifndef OLD_CANN
 extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
     const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* mask,
     const aclTensor* attenMask, const aclIntArray* blockShape, const aclIntArray* qLens, const aclIntArray* kvLens,

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,8 +19,10 @@ struct aclTensor {
 
   int64_t rank() const { return shape.size(); }
   // Both throw on an index outside the tensor.
-  double get(std::initializer_list<int64_t> index) const;
-  void set(std::initializer_list<int64_t> index, double value) const;
+  double get(std::span<const int64_t> index) const;
+  void set(std::span<const int64_t> index, double value) const;
+  double get(std::initializer_list<int64_t> index) const { return get(std::span(index)); }
+  void set(std::initializer_list<int64_t> index, double value) const { set(std::span(index), value); }
   void poison() const;
 };
 

@@ -7,7 +7,7 @@
 
 namespace {
 
-int64_t element_at(const aclTensor& tensor, std::initializer_list<int64_t> index) {
+int64_t element_at(const aclTensor& tensor, std::span<const int64_t> index) {
   require(index.size() == tensor.shape.size(), kRuntimeError, "a tensor has the wrong rank");
   int64_t element = tensor.offset, axis = 0;
   for (const int64_t i : index) {
@@ -38,7 +38,7 @@ uint16_t encode(double value, int fraction) {
 
 }  // namespace
 
-double aclTensor::get(std::initializer_list<int64_t> index) const {
+double aclTensor::get(std::span<const int64_t> index) const {
   const int64_t element = element_at(*this, index);
   if (dtype == kInt64) return static_cast<int64_t*>(storage)[element];
   if (dtype == kInt8) return static_cast<int8_t*>(storage)[element];
@@ -46,7 +46,7 @@ double aclTensor::get(std::initializer_list<int64_t> index) const {
   return decode(static_cast<uint16_t*>(storage)[element], dtype == kFloat16 ? 10 : 7);
 }
 
-void aclTensor::set(std::initializer_list<int64_t> index, double value) const {
+void aclTensor::set(std::span<const int64_t> index, double value) const {
   const int64_t element = element_at(*this, index);
   if (dtype == kFloat32) {
     static_cast<float*>(storage)[element] = value;

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from mindiesd._native.loader import native
-from mindiesd.testing.attention import CASES, RAINFUSION
+from mindiesd.testing import FUSED_LAYERS
+from mindiesd.testing.attention import RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 
 from ..helpers import DTYPES, check_against_reference
@@ -18,8 +19,9 @@ def instruction_set(request, monkeypatch):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_sample(instruction_set, dtype):
-    for case in CASES.values():
-        check_against_reference(RAINFUSION, case.with_tables(dtype), "cpu")
+    for record in (RAINFUSION, *FUSED_LAYERS):
+        for sample in record.samples:
+            check_against_reference(record, sample.make(dtype), "cpu")
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

@@ -69,4 +69,13 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(tmp_path):
     toolkit = re.search(r'INCLUDES="-I([^"]+)"', run(find_nvcc(), "--dryrun", source / "hopper/launch.cu").stderr)[1]
     system = [f"-isystem{path}" for path in (Path(torch.__file__).parent / "include", toolkit)]
     flags = ["-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
-    run("g++", *flags, includes, *system, source / "hopper_binding.cpp")
+    run("g++", *flags, includes, *system, source / "hopper/binding.cpp")
+
+
+def test_triton_layers(compiled):
+    x, table, row = torch.zeros(1, 3, 5120).bfloat16(), torch.zeros(1, 1, 5120), torch.zeros(5120)
+    as_on_cuda("mindiesd::adaln_v2")(x=x, scale=table, shift=table, weight=row, bias=row)
+    as_on_cuda("mindiesd::fast_gelu")(x=x)
+    for mode in (0, 1):
+        as_on_cuda("mindiesd::rope")(query=x[..., :96], key=table[..., :96], value=table[..., :96], mode=mode)
+    assert ["ld.global.v4" in kernel.asm["ptx"] for kernel in compiled] == [True] * 4

@@ -8,7 +8,8 @@ import torch
 
 from mindiesd.rainfusion import cuda_steps, steps
 from mindiesd.rainfusion.geometry import Clip, Geometry
-from mindiesd.testing import RECORDS
+from mindiesd.testing import FUSED_LAYERS
+from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
 from mindiesd.testing.record import find_operator
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
@@ -17,7 +18,7 @@ from .bad_tables import check_bad_entries_are_skipped
 # One dtype per sample, in rotation, because the interpreter is slow.
 SAMPLES = [
     pytest.param(record, sample, DTYPES[(i + j) % 3], id=f"{record.name}-{sample.name}")
-    for i, record in enumerate(RECORDS)
+    for i, record in enumerate((RAINFUSION, BLOCK_SPARSE, *FUSED_LAYERS))
     for j, sample in enumerate(record.samples)
     # The mask becomes tables before it reaches the kernel, so a few of its samples suffice.
     if record.name != "block_sparse_attention" or sample.name in ("packed_batch", "padded_batch")

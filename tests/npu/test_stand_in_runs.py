@@ -48,7 +48,10 @@ controls.assert_no_leaks()
 print(caught.value, flush=True)
 """
     result = run_python(PRELUDE + code, env=cann.environment(stand_in_folder, TASK_QUEUE_ENABLE=queue), cwd=ROOT)
-    assert "aclnnRainFusionAttention failed with status 361001: stand-in: injected failure" in result.stdout
+    assert (
+        "aclnnRainFusionAttention failed with status 361001: stand-in: injected failure"
+        in result.stdout + result.stderr
+    )
 
 
 def test_a_missing_symbol_names_itself_and_the_cann_version(tmp_path):
@@ -57,4 +60,4 @@ with pytest.raises(RuntimeError, match=r"aclnnBlockSparseAttentionGetWorkspaceSi
     torch.ops.mindiesd.block_sparse_attention(**mask)
 assert torch.ops.mindiesd.rainfusionattention(**tables)[0].isfinite().all()
 """
-    run_python(PRELUDE + code, env=cann.environment(cann.build(tmp_path, "WITHOUT_BLOCK_SPARSE")), cwd=ROOT)
+    run_python(PRELUDE + code, env=cann.environment(cann.build(tmp_path, "OLD_CANN")), cwd=ROOT)

@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mindiesd
+from mindiesd.ops._attention_backward import _attention_backward
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import assert_accurate, to_device
 
-from ..helpers import DTYPES, check_against_reference
+from ..helpers import DTYPES, LargestTensor, check_against_reference
 
 rainfusion = torch.ops.mindie.rainfusionattention_mindie_sd
 
@@ -130,11 +131,16 @@ def test_an_index_is_judged_by_its_own_sample():
         rainfusion(**arguments)
 
 
-def test_backward_raises_instead_of_losing_gradients():
-    arguments = AttentionCase().with_tables(torch.float32)
-    arguments["query"].requires_grad_()
-    with pytest.raises(RuntimeError, match="not implemented"):
-        rainfusion(**arguments)[0].sum().backward()
+def test_backward_memory_is_linear():
+    def largest_tensor(tokens):
+        arguments = AttentionCase((tokens,), (tokens,), density=1).with_tables(torch.bfloat16)
+        out, lse = rainfusion(**arguments)
+        settings = [arguments[name] for name in ("query", "key", "value", "select_idx", "select_num_idx", "blockshape")]
+        with LargestTensor() as seen:
+            _attention_backward(out, lse, *settings, None, None, 0.1)
+        return seen.elements
+
+    assert largest_tensor(2048) == 4 * largest_tensor(512)
 
 
 class TestWrapper:

@@ -72,10 +72,10 @@ def test_sparsity_zero_is_dense(device):
 
 
 def test_autocast_does_not_change_the_selection():
-    q, k, v = operands(4096, 4096, torch.float32, size=8)
+    q, k, v = operands(4096, 4096, torch.bfloat16, size=8)
     options = {"sparse_type": "rf_v2", "sparsity": 0.5, "latent_shape_q": (64, 8, 8), "block_size": 32}
     with torch.autocast("cpu"):
-        inside = sparse_attention(q, k, v, **options)
+        inside = sparse_attention(q.float(), k.float(), v, **options)
     assert torch.equal(inside, sparse_attention(q, k, v, **options))
 
 
@@ -107,6 +107,23 @@ def test_dense_honours_masks(kind, causal, device):
     )
     mask = keep.expand(40, 40)
     assert_attends(out, q, k, v, mask.tril() if causal else mask, 48**-0.5)
+
+
+def test_gradients(device):
+    options = {"sparse_type": "rf_v2", "sparsity": 0.7, "latent_shape_q": (4, 9, 13), "txt_len": 7}
+    q, k, v = operands(475, 475)
+    mask = reference.token_mask(q, k.repeat_interleave(2, 1), *[[(7, 4, 9, 13)]] * 2, 0.7, 48**-0.5)
+
+    def gradients(attend, dtype, device="cpu"):
+        leaves = [x.to(device, dtype, copy=True).requires_grad_() for x in (q, k, v)]
+        return torch.autograd.grad(attend(*leaves), leaves, q.flip(2).to(device, dtype))
+
+    def plain(q, k, v):
+        return reference.attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask, 48**-0.5, q.dtype)
+
+    ours = gradients(lambda *x: sparse_attention(*x, **options), torch.float16, device)
+    for results in zip(ours, gradients(plain, torch.float64), gradients(plain, torch.float16), strict=True):
+        assert_accurate(*results)
 
 
 def test_an_empty_batch():

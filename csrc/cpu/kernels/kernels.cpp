@@ -2,10 +2,13 @@
 #include "cpu/kernels/kernels.h"
 
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/rows.h"
 
 namespace mindiesd::cpu {
 
 constinit const Kernels MINDIESD_KERNELS = {
+    .rows_with_float16 = RowKernel<Float16>::run,
+    .rows_with_bfloat16 = RowKernel<BFloat16>::run,
     .attention = {FlashAttention<float, FloatProduct>::kernel(), FlashAttention<Float16, FloatProduct>::kernel(),
                   FlashAttention<BFloat16, BFloat16Product>::kernel()},
 #if defined(MINDIESD_MATRIX_UNIT)

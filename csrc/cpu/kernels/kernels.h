@@ -45,7 +45,23 @@ struct AttentionKernel {
   void (*attend)(const QueryTile& tile, const KeyTile* keys, int64_t key_tiles, void* scratch, MatrixUnit unit);
 };
 
+struct RowOperand {
+  char* data;  // null if absent
+  int64_t row_bytes;
+  bool is_float32;
+};
+
+// Evenly spaced rows of a RowProgram, with the operands in its order.
+struct RowBatch {
+  RowOperand x, weight, bias, scale, shift, cos, sin, out, mean, rstd;
+  int64_t rows, width;
+  float epsilon;
+  bool normalises, centres, interleaved, fast_gelu;
+};
+
 struct Kernels {
+  void (*rows_with_float16)(const RowBatch&);
+  void (*rows_with_bfloat16)(const RowBatch&);
   AttentionKernel attention[3];  // by Dtype
   bool needs_matrix_unit;        // for bfloat16
 };

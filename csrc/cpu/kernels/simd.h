@@ -111,18 +111,52 @@ MINDIESD_INLINE void store(Float16* target, Vec value) {
 #endif
 }
 
-// Converts a row of any length, touching nothing past its end.
+// The first `count` lanes only, touching no memory past them.
+template <typename T>
+__attribute__((noinline)) Vec load_first(const T* source, int count) {
+  T lanes[kLanes] = {};
+  __builtin_memcpy(lanes, source, count * sizeof(T));
+  return load(lanes);
+}
+
+template <typename T>
+__attribute__((noinline)) void store_first(T* target, Vec value, int count) {
+  T lanes[kLanes];
+  store(lanes, value);
+  __builtin_memcpy(target, lanes, count * sizeof(T));
+}
+
 template <typename To, typename From>
 inline void convert_row(To* target, const From* source, int count) {
   int i = 0;
   for (; i + kLanes <= count; i += kLanes) store(target + i, load(source + i));
-  if (i == count) return;
-  From in[kLanes] = {};
-  To out[kLanes];
-  __builtin_memcpy(in, source + i, (count - i) * sizeof(From));
-  store(out, load(in));
-  __builtin_memcpy(target + i, out, (count - i) * sizeof(To));
+  if (i < count) store_first(target + i, load_first(source + i, count - i), count - i);
 }
+
+MINDIESD_INLINE Bits lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Bits>(kNumbers);
+}
+
+// Each lane takes the value of lane number ^ kMask.
+template <uint32_t kMask>
+MINDIESD_INLINE Vec exchange(Vec v) {
+#if defined(__clang__)
+  return __builtin_shufflevector(v, lane_numbers() ^ kMask);
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ kMask);
+#endif
+}
+
+MINDIESD_INLINE float sum_lanes(Vec v) {
+  if constexpr (kLanes > 8) v += exchange<8>(v);
+  if constexpr (kLanes > 4) v += exchange<4>(v);
+  v += exchange<2>(v);
+  return v[0] + v[1];
+}
+
+// (a, b) becomes (-b, a).
+MINDIESD_INLINE Vec rotate_pairs(Vec v) { return cast_bits<Vec>(cast_bits<Bits>(exchange<1>(v)) ^ ~lane_numbers() << 31); }
 
 // 2^x for x <= 0; NaN stays NaN. The relative error is 2e-7. Results under 2^-100 become zero,
 // because subnormal operands would stall the products that follow.

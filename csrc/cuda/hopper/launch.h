@@ -1,4 +1,4 @@
-// The interface of the Hopper attention kernel. This folder includes no torch header.
+// The interface of the Hopper attention kernel. Only binding.cpp includes a torch header.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,25 @@
+"""MindIE-SD's layer functions and modules, built on mindiesd.ops."""
+
+from ..ops import residual_gate_add
+from ..rainfusion.attention import sparse_attention
+from .activation import get_activation_layer
+from .adalayernorm import layernorm_scale_shift
+from .flash_attn import attention_forward, attention_forward_varlen
+from .linear import Linear
+from .muls_add import muls_add
+from .norm import RMSNorm, fast_layernorm
+from .rope import rotary_position_embedding
+
+__all__ = [
+    "Linear",
+    "RMSNorm",
+    "attention_forward",
+    "attention_forward_varlen",
+    "fast_layernorm",
+    "get_activation_layer",
+    "layernorm_scale_shift",
+    "muls_add",
+    "residual_gate_add",
+    "rotary_position_embedding",
+    "sparse_attention",
+]

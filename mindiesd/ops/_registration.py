@@ -1,0 +1,71 @@
+"""Gives an operator of csrc/schemas.cpp its fake, its gradient and its autocast rule, under each of its names."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._gradients import Backward, register_backward
+
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "npu": "AutocastPrivateUse1"}
+_libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("mindie", "mindiesd")}
+
+
+def register(
+    name: str, fake: Callable[..., Any], backward: Backward, autocast_like: str | None = None, float32: bool = False
+) -> None:
+    """`fake` gives the output shapes.
+
+    On the devices where the ATen operator `autocast_like` has an autocast rule, this one's floating-point inputs are
+    cast too: to float32 if `float32`, else to the autocast dtype.
+    """
+    for namespace, own_name in (("mindiesd", name), ("mindie", f"{name}_mindie_sd")):
+        if not hasattr(getattr(torch.ops, namespace), own_name):
+            continue
+        op = getattr(getattr(torch.ops, namespace), own_name).default
+        torch.library.register_fake(op, _on_one_device(op, fake), lib=_libraries[namespace])
+        register_backward(op, backward)
+        for device_type, key in _AUTOCAST_KEYS.items():
+            if autocast_like and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{autocast_like}", key):
+                _libraries[namespace].impl(own_name, functools.partial(_autocast, op, device_type, float32), key)
+
+
+def fake_like_first(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _on_one_device(op: Any, shapes: Callable[..., Any]) -> Callable[..., Any]:
+    names = [argument.name for argument in op._schema.arguments]
+
+    def fake(*args: Any) -> Any:
+        # One meta tensor among real ones also leads here, and must not yield a real, uninitialised result.
+        for name, value in zip(names, args, strict=False):
+            if isinstance(value, Tensor) and value.device != args[0].device:
+                raise RuntimeError(
+                    f"invalid argument: {name} must be on {names[0]}'s device, {args[0].device}, got {value.device}"
+                )
+        return shapes(*args)
+
+    return fake
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return value.to(dtype) if eligible else value
+
+
+def _autocast(op: Any, device_type: str, float32: bool, *args: Any) -> Any:
+    dtype = torch.float32 if float32 else torch.get_autocast_dtype(device_type)
+    key = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _AUTOCAST_KEYS[device_type]))
+    with torch._C._ExcludeDispatchKeyGuard(key):
+        return op(*(_cast(value, dtype) for value in args))
+
+
+def autocast_operands(*tensors: Tensor) -> list[Tensor]:
+    """Casts as autocast does for attention, for wrappers that look at dtypes before they reach an operator."""
+    device_type = tensors[0].device.type
+    if device_type not in _AUTOCAST_KEYS or not torch.is_autocast_enabled(device_type):
+        return list(tensors)
+    return [_cast(tensor, torch.get_autocast_dtype(device_type)) for tensor in tensors]

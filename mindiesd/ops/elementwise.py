@@ -1,0 +1,36 @@
+"""Gated residuals and the fast GELU."""
+
+import torch
+from torch import Tensor
+
+from . import _cuda_rows  # noqa: F401  (registers the CUDA kernel of all the fused layers)
+from ._arguments import call_checked
+from ._gradients import by_recomputation
+from ._registration import fake_like_first, register
+
+_ops = torch.ops.mindiesd
+
+
+def mul_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """`a + b * c` in float32, returned in `a`'s dtype. `b` has `a`'s shape, and `c` broadcasts to it."""
+    return call_checked(_ops.mul_add.default, a, b, c)
+
+
+def residual_gate_add(x: Tensor, y: Tensor, gate: Tensor) -> Tensor:
+    """`x + y * gate`: `mul_add` under another name."""
+    return call_checked(_ops.residual_gate_add.default, x, y, gate)
+
+
+def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
+    """`x * scale + y`, for tensors of one shape and dtype."""
+    return call_checked(_ops.muls_add.default, x, y, scale)
+
+
+def fast_gelu(x: Tensor) -> Tensor:
+    """`x * sigmoid(1.702 * x)`, which is not the tanh form of GELU."""
+    return call_checked(_ops.fast_gelu.default, x)
+
+
+register("mul_add", fake_like_first, by_recomputation(torch.addcmul))
+register("residual_gate_add", fake_like_first, by_recomputation(torch.addcmul))
+register("fast_gelu", fake_like_first, by_recomputation(lambda x: x * torch.sigmoid(1.702 * x)))
