@@ -4,16 +4,28 @@ BIN := $(abspath $(VENV))/bin
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 OTHER_ARCH := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
+SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
+  or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 export PATH := $(BIN):$(PATH)
 # Without CANN, torch_npu would break `import torch`.
 export TORCH_DEVICE_BACKEND_AUTOLOAD := 0
 
-.PHONY: test lint format demo install cross-tools
+.PHONY: test test-device sanitize-cuda lint format demo install cross-tools
 
 test: lint install cross-tools
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+# For a machine with a GPU or an NPU. It uses the torch that $(PYTHON) already has, and needs no network.
+test-device:
+	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
+	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "cuda or npu" $(ARGS)
+
+# Each tensor gets an allocation of its own, so that an access past its end is seen.
+sanitize-cuda:
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+	  $(PYTHON) -m pytest -q -m cuda tests/cuda/test_on_gpu.py tests/ops/test_records.py -k "$(SANITIZED)"
 
 lint: install
 	$(BIN)/ruff check .

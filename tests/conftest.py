@@ -35,6 +35,7 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: runs on that device")
     config.addinivalue_line("markers", "stand_in: looks inside the stand-in for CANN")
     config.addinivalue_line("markers", "interpreted: runs CUDA kernels in Triton's interpreter")
+    config.addinivalue_line("markers", "session: runs other tests in a child process")
     config.addinivalue_line("markers", "packaging: installs or rebuilds the package, which is slow")
 
 
@@ -44,6 +45,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", devices)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def is_for_a_child(item):
         here = {"npu": HAS_NPU, "stand_in": cann.in_use(), "interpreted": os.environ.get("TRITON_INTERPRET") == "1"}
@@ -51,7 +53,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if is_for_a_child(item)])
     items[:] = [item for item in items if not is_for_a_child(item)]
+    # Whole child sessions and builds go first, so that none is left running alone at the end.
+    items.sort(key=lambda item: not (item.get_closest_marker("packaging") or item.get_closest_marker("session")))
     for item in items:
+        if item.get_closest_marker("packaging"):
+            item.add_marker(pytest.mark.xdist_group("packaging"))  # they share one install
         if item.get_closest_marker("cuda") and not PRESENT["cuda"]:
             item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
 

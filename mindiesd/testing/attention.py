@@ -1,6 +1,5 @@
 """The records of the two block-sparse attention operators."""
 
-
 import torch
 
 from .. import ops

@@ -29,7 +29,8 @@ def _to_host(value):
 def _run_on_host(op, *args, **kwargs):
     leaves = tree_leaves((args, kwargs))
     device = kwargs.get("device") or next(value.device for value in leaves if _on_npu(value))
-    for used in {value.device for value in leaves if _on_npu(value)}:
+    # The result's device too: its memory may have just been a temporary of a launch that is still queued.
+    for used in {value.device for value in leaves if _on_npu(value)} | ({device} if device.type == "npu" else set()):
         torch.npu.synchronize(used)
     originals = {}
 
@@ -63,6 +64,11 @@ def _math_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=
     return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
 
 
+def _matmul_backward(grad, left, right, wanted):
+    """torch_npu has its own, and the CPU none. For factors of at least two axes."""
+    return (grad @ right.mT).sum_to_size(left.shape), (left.mT @ grad).sum_to_size(right.shape)
+
+
 @functools.cache
 def install():
     """The cache keeps the registrations alive."""
@@ -76,6 +82,7 @@ def install():
             if namespace != "aten" or op is None or name in _LEFT_TO_TORCH_NPU or "empty" in name:
                 continue
             if not op.is_view and torch.Tag.inplace_view not in op.tags:
-                library.impl(op, functools.partial(_run_on_host, op), "PrivateUse1", allow_override=True)
+                kernel = _matmul_backward if name == "matmul_backward" else functools.partial(_run_on_host, op)
+                library.impl(op, kernel, "PrivateUse1", allow_override=True)
         library.impl("scaled_dot_product_attention", _math_attention, "AutogradPrivateUse1", allow_override=True)
     return library

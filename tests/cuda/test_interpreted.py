@@ -30,6 +30,7 @@ def as_on_cuda(name):
     return lambda **arguments: operator.redispatch(cuda, **arguments)
 
 
+@pytest.mark.session
 def test_in_a_child_process():
     environment = os.environ | {"TRITON_INTERPRET": "1", "MINDIESD_CUDA_KERNEL": "triton"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "interpreted", __file__]

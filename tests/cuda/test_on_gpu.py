@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mindiesd import sparse_attention
+from mindiesd import attention_forward, ops, sparse_attention
 from mindiesd._native.builder import find_nvcc
 from mindiesd.cli.info import collect
 from mindiesd.ops._cuda_attention import SWITCH
@@ -101,6 +101,25 @@ def test_a_second_gpu(kernel):
     if torch.cuda.device_count() < 2:
         pytest.skip("one GPU only")
     check_against_reference(RAINFUSION, AttentionCase().with_tables(torch.float16), "cuda:1")
+
+
+def test_long_dense_attention_goes_to_the_hopper_kernel(kernel):
+    q, k, v = torch.randn(3, 1, 8200, 2, 128, device="cuda").bfloat16()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out = attention_forward(q, k, v)
+    assert any("attend_run_hopper" in event.name for event in profile.events()) == (kernel == "hopper")
+    exact = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2).double() for x in (q, k, v)))
+    torch.testing.assert_close(out.double(), exact.transpose(1, 2), rtol=0.01, atol=1e-3)
+
+
+def test_layers_reach_past_32_bits_and_can_be_captured():
+    x = torch.empty(2**16 + 2, 2**16, device="cuda", dtype=torch.bfloat16)[:, :128].normal_()
+    expected, graph = ops.rms_norm(x.contiguous()), torch.cuda.CUDAGraph()
+    ops.rms_norm(x)
+    with torch.cuda.graph(graph):
+        captured = ops.rms_norm(x)
+    graph.replay()
+    assert torch.equal(captured, expected)
 
 
 def test_info_names_the_kernel(kernel):

@@ -19,6 +19,14 @@ print(mindiesd._native.loader.native.folder)
 """
 
 
+def quick_compiler(folder):
+    """These tests are about where things go, and optimising would double their time."""
+    script = folder / "quick-c++"
+    script.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    script.chmod(0o755)
+    return str(script)
+
+
 class Environment:
     def __init__(self, folder, hidden=()):
         self.folder, self.python = folder, folder / "bin/python"
@@ -30,7 +38,7 @@ class Environment:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("MINDIESD_", "TORCH_DEVICE", "PYTHONPATH"))
         }
-        self.variables = inherited | {"MINDIESD_CACHE_DIR": str(folder / "cache")}
+        self.variables = inherited | {"MINDIESD_CACHE_DIR": str(folder / "cache"), "CXX": quick_compiler(folder)}
 
     def install(self, *arguments):
         run(self.python, "-m", "pip", "install", *arguments, env=self.variables, cwd=self.folder)

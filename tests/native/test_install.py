@@ -1,7 +1,6 @@
 """The editable install is the one that these tests run on."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -24,8 +23,17 @@ def test_an_isolated_build_uses_the_users_torch(installed):
 
 
 def test_a_wheel_from_the_sdist_with_torch_npu(checkout, tmp_path, stand_in_folder):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", checkout)
     environment = Environment(tmp_path / "venv")
+    run(
+        environment.python,
+        "-m",
+        "build",
+        "--no-isolation",
+        "--outdir",
+        tmp_path / "dist",
+        checkout,
+        env=environment.variables,
+    )
     environment.install("--no-index", *tmp_path.glob("dist/*.whl"))
     assert not (environment.packages / "tests").exists()
     # With no CANN torch_npu cannot be imported, and that must cost only the NPU.

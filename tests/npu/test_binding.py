@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from mindiesd.cli.info import collect
+from mindiesd.testing import RECORDS, rotary
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.testing.record import to_device
+from mindiesd.testing.record import find_operator, to_device
 
 from .. import cann
 from ..helpers import check_against_reference
@@ -66,6 +67,18 @@ def test_info_reports_a_working_npu():
 
 @pytest.mark.stand_in
 class TestInsideCann:
+    @pytest.mark.parametrize("record", [r for r in RECORDS if "aclnn" in r.npu], ids=lambda record: record.name)
+    def test_the_fused_kernel_is_what_runs(self, record, controls):
+        find_operator(record.operators[0])(**to_device(record.samples[0].make(torch.bfloat16), "npu"))
+        assert record.npu.startswith(f"`{controls.state()['arguments']['operator']}`")
+
+    @pytest.mark.parametrize("name", ["bsnd_interleaved_float32_tables", "packed", "slice_with_expanded_tables"])
+    def test_the_rope_of_real_models_is_fused(self, name, controls):
+        (sample,) = (sample for sample in rotary.RECORDS[0].samples if sample.name == name)
+        torch.ops.mindiesd.fast_gelu(torch.ones(1).npu())
+        torch.ops.mindiesd.rope(**to_device(sample.make(torch.bfloat16), "npu"))
+        assert controls.state()["arguments"]["operator"] == "aclnnRotaryPositionEmbedding"
+
     def test_views_arrive_unchanged(self, controls):
         arguments = to_device(CASES["fused_qkv"].with_tables(torch.float16), "npu")
         rainfusion(**arguments)

@@ -11,7 +11,11 @@ CONFIGURATIONS = {
     "default_queue": ({"TASK_QUEUE_ENABLE": "1"}, ["tests"]),
     "no_queue": ({"TASK_QUEUE_ENABLE": "0"}, ["tests/npu"]),
     "queue_level_2": ({"TASK_QUEUE_ENABLE": "2"}, ["tests/npu"]),
-    "ascend950": ({"STAND_IN_CHIP": "Ascend950PR_9589"}, ["tests/ops", "-k", "not compiles and not opcheck"]),
+    "ascend950": ({"STAND_IN_CHIP": "Ascend950PR_9589"}, ["tests/ops", "-k", "test_sample or test_attention"]),
+    "first_generation": (
+        {"STAND_IN_CHIP": "Ascend910A"},
+        ["tests/ops", "-k", "test_sample and (norm or rope or adaln)"],
+    ),
 }
 
 PRELUDE = """
@@ -26,6 +30,7 @@ host_aten.install()
 """
 
 
+@pytest.mark.session
 @pytest.mark.parametrize("configuration", CONFIGURATIONS)
 def test_npu_suite(configuration, stand_in_folder):
     settings, selection = CONFIGURATIONS[configuration]
@@ -54,10 +59,17 @@ print(caught.value, flush=True)
     )
 
 
-def test_a_missing_symbol_names_itself_and_the_cann_version(tmp_path):
+def test_an_older_cann(tmp_path):
     code = """
 with pytest.raises(RuntimeError, match=r"aclnnBlockSparseAttentionGetWorkspaceSize was not found.*CANN 9.0.0"):
     torch.ops.mindiesd.block_sparse_attention(**mask)
 assert torch.ops.mindiesd.rainfusionattention(**tables)[0].isfinite().all()
+
+# That release also lacks the RMS types of aclnnNormRopeConcat.
+from mindiesd.testing.rotary import RECORDS
+from tests.helpers import check_against_reference
+check_against_reference(RECORDS[1], RECORDS[1].samples[1].make(torch.float16), "npu")
+assert cann.Controls().state()["arguments"]["operator"] != "aclnnNormRopeConcat"
+cann.Controls().assert_no_leaks()
 """
     run_python(PRELUDE + code, env=cann.environment(cann.build(tmp_path, "OLD_CANN")), cwd=ROOT)

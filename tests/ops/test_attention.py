@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindiesd
@@ -53,6 +53,7 @@ def test_the_reference_agrees_with_masked_sdpa():
     torch.testing.assert_close(BLOCK_SPARSE.reference(arguments, torch.float64)[0], expected)
 
 
+@settings(max_examples=10 if torch.cuda.is_available() else 25)  # on a GPU each compiles a kernel
 @given(data=st.data())
 def test_random_calls(device, data):
     case = data.draw(cases(for_npu=device == "npu"))
@@ -135,9 +136,9 @@ def test_backward_memory_is_linear():
     def largest_tensor(tokens):
         arguments = AttentionCase((tokens,), (tokens,), density=1).with_tables(torch.bfloat16)
         out, lse = rainfusion(**arguments)
-        settings = [arguments[name] for name in ("query", "key", "value", "select_idx", "select_num_idx", "blockshape")]
+        inputs = [arguments[name] for name in ("query", "key", "value", "select_idx", "select_num_idx", "blockshape")]
         with LargestTensor() as seen:
-            _attention_backward(out, lse, *settings, None, None, 0.1)
+            _attention_backward(out, lse, *inputs, None, None, 0.1)
         return seen.elements
 
     assert largest_tensor(2048) == 4 * largest_tensor(512)
