@@ -64,6 +64,12 @@ def measure(shape: str, sparsity: float, rounds: int) -> dict[str, float]:
     operator = harness.ours(q, k, v, mask)
     whole = partial(mindiesd.sparse_attention, q, k, v, sparse_type="rf_v2", sparsity=sparsity, latent_shape_q=grid)
     flexes = {f"flex {index}": harness.flex(q, k, v, mask, **options) for index, options in enumerate(FLEX_OPTIONS)}
+    for name, flex in list(flexes.items())[1:]:
+        try:
+            flex()
+        except RuntimeError as error:
+            print(f"  {name} does not run here: {str(error).splitlines()[0][:100]}")
+            del flexes[name]
     runs: dict[str, Run] = {"dense cuDNN": partial(cudnn, q, k, v), **flexes}
     for kernel in ("Triton",) if hopper_unavailable(q.device) else ("Triton", "Hopper"):
         runs[kernel] = partial(on_kernel, kernel.lower(), operator)

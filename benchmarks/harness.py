@@ -71,5 +71,6 @@ def flex(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **kernel_options: Any) -
         BLOCK,
         seq_lengths=(q.shape[2], k.shape[2]),
     )
+    torch._dynamo.config.recompile_limit = 64
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(q, k, v, block_mask=block_mask, kernel_options=kernel_options or None)

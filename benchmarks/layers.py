@@ -76,19 +76,20 @@ def layers(tokens: int, heads: int, text_tokens: int, dtype: torch.dtype, device
 
 def measure(layer: Layer, device: str, rounds: int) -> None:
     torch.compiler.reset()
-    x, copied = layer.arguments[0], torch.empty_like(layer.arguments[0])
+    x, sources = layer.arguments[0], layer.arguments[: int(layer.traffic // 2)]
+    targets = [torch.empty_like(source) for source in sources]
     runs: dict[str, Callable[[], object]] = {
         "ours": partial(layer.ours, *layer.arguments),
         "eager": partial(layer.plain, *layer.arguments),
         "compiled": partial(torch.compile(layer.plain, dynamic=False), *layer.arguments),
-        "clone": x.clone,
-        "copy_": partial(copied.copy_, x),
+        "clone": lambda: [source.clone() for source in sources],
+        "copy_": lambda: [target.copy_(source) for source, target in zip(sources, targets, strict=True)],
     }
     torch.testing.assert_close(runs["ours"](), runs["compiled"](), atol=0.07, rtol=0.03)
     seconds = harness.median_seconds(runs, device, rounds, burst_seconds=0.03)
     rate = layer.traffic * x.nbytes / seconds["ours"]
     speed_ups = "".join(f"{seconds[peer] / seconds['ours']:9.2f}x" for peer in ("eager", "compiled"))
-    shares = "".join(f"{rate * seconds[copy] / (2 * x.nbytes):10.2f}" for copy in ("clone", "copy_"))
+    shares = "".join(f"{rate * seconds[copy] / (2 * len(sources) * x.nbytes):10.2f}" for copy in ("clone", "copy_"))
     print(f"  {layer.name:17}{seconds['ours'] * 1e3:8.3f}{rate / 1e9:8.1f}{speed_ups}{shares}", flush=True)
 
 

@@ -13,10 +13,11 @@ std::vector<InstructionSet> detect_instruction_sets() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+  const bool avx512_bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
   std::vector<InstructionSet> sets;
   // ATen packs bfloat16 operands exactly when its small GEMM runs on AMX.
-  if (avx512 && at::native::cpublas::could_pack(at::kBFloat16)) sets.push_back({"amx", &amx_kernels});
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
+  if (avx512_bf16 && at::native::cpublas::could_pack(at::kBFloat16)) sets.push_back({"amx", &amx_kernels});
+  if (avx512_bf16) sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
   if (avx512) sets.push_back({"avx512", &avx512_kernels});
   if (avx2) sets.push_back({"avx2", &avx2_kernels});
   sets.push_back({"sse2", &sse2_kernels});

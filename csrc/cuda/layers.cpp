@@ -28,8 +28,15 @@ void launch_grid(RowGrid& grid) {
   }
   const c10::List<OptionalTensor> inputs(c10::ArrayRef<OptionalTensor>(starts).slice(0, RowProgram::kInputs));
   const auto outputs = starts.begin() + RowProgram::kInputs;
-  torch::jit::Stack stack{inputs, outputs[0], outputs[1], outputs[2], at::IntArrayRef(grid.sizes), strides,
-                          static_cast<int64_t>(program.norm), program.epsilon, static_cast<int64_t>(program.rotation),
+  torch::jit::Stack stack{inputs,
+                          outputs[0],
+                          outputs[1],
+                          outputs[2],
+                          at::IntArrayRef(grid.sizes),
+                          strides,
+                          static_cast<int64_t>(program.norm),
+                          program.epsilon,
+                          static_cast<int64_t>(program.rotation),
                           program.fast_gelu};
   op.callBoxed(stack);
 }
@@ -38,7 +45,8 @@ void run_rows(const RowProgram& program) {
   const c10::DeviceGuard guard(program.out.device());
   const int64_t width = program.out.size(-1);
   if (width > (program.cos.defined() ? kMaxRotatedWidth : kMaxWidth) || program.out.numel() / width > kMaxRows) {
-    TORCH_WARN_ONCE("mindiesd: a tensor of shape ", program.out.sizes(), " is too large for the fused kernel; using ATen");
+    TORCH_WARN_ONCE("mindiesd: a tensor of shape ", program.out.sizes(),
+                    " is too large for the fused kernel; using ATen");
     return run_with_aten(program);
   }
   for_each_grid(program, launch_grid);

@@ -50,40 +50,45 @@ Status aclnnBlockSparseAttentionGetWorkspaceSize(
 
 constexpr const char* aclnnRotaryPositionEmbeddingSince = "8.5.0";
 Status aclnnRotaryPositionEmbeddingGetWorkspaceSize(const aclTensor* x, const aclTensor* cos, const aclTensor* sin,
-    int64_t mode, aclTensor* out, uint64_t* workspaceSize, aclOpExecutor** executor);
+                                                    int64_t mode, aclTensor* out, uint64_t* workspaceSize,
+                                                    aclOpExecutor** executor);
 
 constexpr const char* aclnnAdaLayerNormSince = "8.5.0";
 Status aclnnAdaLayerNormGetWorkspaceSize(const aclTensor* x, const aclTensor* scale, const aclTensor* shift,
-    const aclTensor* weightOptional, const aclTensor* biasOptional, double epsilon, aclTensor* out,
-    uint64_t* workspaceSize, aclOpExecutor** executor);
+                                         const aclTensor* weightOptional, const aclTensor* biasOptional, double epsilon,
+                                         aclTensor* out, uint64_t* workspaceSize, aclOpExecutor** executor);
 
 constexpr const char* aclnnAdaLayerNormV2Since = "8.5.0";
 Status aclnnAdaLayerNormV2GetWorkspaceSize(const aclTensor* x, const aclTensor* scale, const aclTensor* shift,
-    const aclTensor* weightOptional, const aclTensor* biasOptional, double epsilon, aclTensor* out,
-    aclTensor* meanOutOptional, aclTensor* rstdOutOptional, uint64_t* workspaceSize, aclOpExecutor** executor);
+                                           const aclTensor* weightOptional, const aclTensor* biasOptional,
+                                           double epsilon, aclTensor* out, aclTensor* meanOutOptional,
+                                           aclTensor* rstdOutOptional, uint64_t* workspaceSize,
+                                           aclOpExecutor** executor);
 
 constexpr const char* aclnnLayerNormWithImplModeSince = "8.5.0";
 Status aclnnLayerNormWithImplModeGetWorkspaceSize(const aclTensor* input, const aclIntArray* normalizedShape,
-    const aclTensor* weightOptional, const aclTensor* biasOptional, double eps, aclTensor* out,
-    aclTensor* meanOutOptional, aclTensor* rstdOutOptional, int32_t implMode, uint64_t* workspaceSize,
-    aclOpExecutor** executor);
+                                                  const aclTensor* weightOptional, const aclTensor* biasOptional,
+                                                  double eps, aclTensor* out, aclTensor* meanOutOptional,
+                                                  aclTensor* rstdOutOptional, int32_t implMode, uint64_t* workspaceSize,
+                                                  aclOpExecutor** executor);
 
 constexpr const char* aclnnRmsNormSince = "8.5.0";
 Status aclnnRmsNormGetWorkspaceSize(const aclTensor* x, const aclTensor* gamma, double epsilon, const aclTensor* yOut,
-    const aclTensor* rstdOut, uint64_t* workspaceSize, aclOpExecutor** executor);
+                                    const aclTensor* rstdOut, uint64_t* workspaceSize, aclOpExecutor** executor);
 
 constexpr const char* aclnnFastGeluSince = "8.5.0";
 Status aclnnFastGeluGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* workspaceSize,
-    aclOpExecutor** executor);
+                                     aclOpExecutor** executor);
 
 constexpr const char* aclnnNormRopeConcatSince = "8.5.0";
-Status aclnnNormRopeConcatGetWorkspaceSize(const aclTensor* query, const aclTensor* key, const aclTensor* value,
-    const aclTensor* encoderQuery, const aclTensor* encoderKey, const aclTensor* encoderValue,
-    const aclTensor* normQueryWeight, const aclTensor* normQueryBias, const aclTensor* normKeyWeight,
-    const aclTensor* normKeyBias, const aclTensor* normAddedQueryWeight, const aclTensor* normAddedQueryBias,
-    const aclTensor* normAddedKeyWeight, const aclTensor* normAddedKeyBias, const aclTensor* ropeSin,
-    const aclTensor* ropeCos, int64_t normType, int64_t normAddedType, int64_t ropeType, int64_t concatOrder, double eps,
-    bool isTraining, const aclTensor* queryOutput, const aclTensor* keyOutput, const aclTensor* valueOutput,
+Status aclnnNormRopeConcatGetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* encoderQuery,
+    const aclTensor* encoderKey, const aclTensor* encoderValue, const aclTensor* normQueryWeight,
+    const aclTensor* normQueryBias, const aclTensor* normKeyWeight, const aclTensor* normKeyBias,
+    const aclTensor* normAddedQueryWeight, const aclTensor* normAddedQueryBias, const aclTensor* normAddedKeyWeight,
+    const aclTensor* normAddedKeyBias, const aclTensor* ropeSin, const aclTensor* ropeCos, int64_t normType,
+    int64_t normAddedType, int64_t ropeType, int64_t concatOrder, double eps, bool isTraining,
+    const aclTensor* queryOutput, const aclTensor* keyOutput, const aclTensor* valueOutput,
     const aclTensor* normQueryMean, const aclTensor* normQueryRstd, const aclTensor* normKeyMean,
     const aclTensor* normKeyRstd, const aclTensor* normAddedQueryMean, const aclTensor* normAddedQueryRstd,
     const aclTensor* normAddedKeyMean, const aclTensor* normAddedKeyRstd, uint64_t* workspaceSize,

@@ -53,7 +53,9 @@ void adaln(const RowProgram& p) {
   if (!per_token) modulation_shape.end()[-2] = 1;
   const int64_t width = p.x.size(-1), tokens = per_token ? 1 : p.x.size(-2);
   const auto rows = [&](const at::Tensor& t) { return t.defined() ? t.reshape({-1, tokens, t.size(-1)}) : t; };
-  const auto modulation = [&](const at::Tensor& t) { return cast.input(t).expand(modulation_shape).reshape({-1, width}); };
+  const auto modulation = [&](const at::Tensor& t) {
+    return cast.input(t).expand(modulation_shape).reshape({-1, width});
+  };
   const at::Tensor x = rows(cast.input(p.x)), scale = modulation(p.scale), shift = modulation(p.shift);
   const at::Tensor out = cast.output(p.out), mean = cast.output(p.mean), rstd = cast.output(p.rstd);
   if (p.mean.defined() || chip() == Chip::k950) {

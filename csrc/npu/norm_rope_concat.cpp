@@ -19,17 +19,18 @@ bool cann_can_run(const NormRopeConcat& call) {
 
 bool run_whole(const NormRopeConcat& call) {
   if (!cann_can_run(call)) return false;
-  const auto &[q, k, v] = call.main;
-  const auto &[eq, ek, ev] = call.encoder;
-  const OneDtype cast({q.x, q.weight, q.bias, k.weight, k.bias, eq.weight, eq.bias, ek.weight, ek.bias, call.sin, call.cos});
+  const auto& [q, k, v] = call.main;
+  const auto& [eq, ek, ev] = call.encoder;
+  const OneDtype cast(
+      {q.x, q.weight, q.bias, k.weight, k.bias, eq.weight, eq.bias, ek.weight, ek.bias, call.sin, call.cos});
   const auto in = [&](const at::Tensor& tensor) { return cast.input(tensor); };
   const at::Tensor out[] = {cast.output(call.outputs[0]), cast.output(call.outputs[1]), cast.output(call.outputs[2])};
   try {
     EXEC_NPU_CMD(aclnnNormRopeConcat, in(q.x), in(k.x), in(v.x), in(eq.x), in(ek.x), in(ev.x), in(q.weight), in(q.bias),
                  in(k.weight), in(k.bias), in(eq.weight), in(eq.bias), in(ek.weight), in(ek.bias), in(call.sin),
-                 in(call.cos), q.norm_type, eq.x.defined() || ek.x.defined() ? eq.norm_type : int64_t{0}, call.rope_type,
-                 call.concat_order, call.eps, call.is_training, out[0], out[1], out[2], q.mean, q.rstd, k.mean, k.rstd,
-                 eq.mean, eq.rstd, ek.mean, ek.rstd);
+                 in(call.cos), q.norm_type, eq.x.defined() || ek.x.defined() ? eq.norm_type : int64_t{0},
+                 call.rope_type, call.concat_order, call.eps, call.is_training, out[0], out[1], out[2], q.mean, q.rstd,
+                 k.mean, k.rstd, eq.mean, eq.rstd, ek.mean, ek.rstd);
   } catch (const CallRefused& refusal) {
     // Older releases of CANN lack the RMS types, and which was the first to have them is not documented.
     if (std::max(q.norm_type, eq.norm_type) < NormRopeConcat::kRmsNorm) throw;

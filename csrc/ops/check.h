@@ -34,7 +34,8 @@ inline void check_alike(const at::Tensor& tensor, const char* name, const at::Te
 }
 
 // Weights, tables and modulation may have any floating-point dtype.
-inline void check_parameter(const at::Tensor& tensor, const char* name, const at::Tensor& first, const char* first_name) {
+inline void check_parameter(const at::Tensor& tensor, const char* name, const at::Tensor& first,
+                            const char* first_name) {
   CHECK_ARGUMENT(at::isFloatingType(tensor.scalar_type()), name, " must be floating-point, got ", tensor.scalar_type());
   check_device(tensor, name, first, first_name);
 }

@@ -18,7 +18,8 @@ void check_four_axes(const at::Tensor& query, const at::Tensor& key, const at::T
     check_alike(*tensor, name, query, "query");
     CHECK_ARGUMENT(tensor->dim() == 4, name, " must have 4 dimensions, got shape ", tensor->sym_sizes());
     CHECK_ARGUMENT(tensor->sym_size(0) == query.sym_size(0) && tensor->sym_size(3) == query.sym_size(3), name,
-                   " must have the batch size and head size of query, ", query.sym_sizes(), ", got ", tensor->sym_sizes());
+                   " must have the batch size and head size of query, ", query.sym_sizes(), ", got ",
+                   tensor->sym_sizes());
   }
 }
 
@@ -32,8 +33,9 @@ AttentionResult dense_attention(const at::Tensor& query, const at::Tensor& key, 
   }
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("mindiesd::block_sparse_attention", "");
   const c10::IValue none;
-  torch::jit::Stack stack{query, key,  value, none, std::vector<int64_t>{128, 128}, "BNSD", "BNSD", 1, scale, 0, none,
-                          none,  1,    none,  none, none};
+  torch::jit::Stack stack{
+      query, key,  value, none, std::vector<int64_t>{128, 128}, "BNSD", "BNSD", 1, scale, 0, none, none,
+      1,     none, none,  none};
   op.callBoxed(stack);
   return {stack[0].toTensor(), stack[1].toTensor().squeeze(-1)};
 }
@@ -44,7 +46,8 @@ std::tuple<at::Tensor, at::Tensor> laser_attention(const at::Tensor& query, cons
                                                    const at::Tensor& value, const OptionalTensor& atten_mask,
                                                    const OptionalTensor& alibi_mask, const OptionalTensor& drop_mask,
                                                    double scale, int64_t head_num, std::string layout, double keep_prob,
-                                                   int64_t pre_tokens, int64_t /*next_tokens*/, bool /*high_precision*/) {
+                                                   int64_t pre_tokens, int64_t /*next_tokens*/,
+                                                   bool /*high_precision*/) {
   check_absent(atten_mask, "atten_mask", "laser attention has no mask (attention_forward has)");
   check_absent(alibi_mask, "alibi_mask", "laser attention has no bias");
   check_absent(drop_mask, "drop_mask", "laser attention has no dropout");
@@ -59,7 +62,8 @@ std::tuple<at::Tensor, at::Tensor> laser_attention(const at::Tensor& query, cons
                  query.sym_size(1), ", or the default 2, got ", head_num);
   const int64_t padding = pre_tokens == std::numeric_limits<int32_t>::max() ? 0 : pre_tokens;
   CHECK_ARGUMENT(padding == 0 || (padding > 0 && key.sym_size(2) > padding),
-                 "pre_tokens counts padded keys and must be below their number, ", key.sym_size(2), ", got ", pre_tokens);
+                 "pre_tokens counts padded keys and must be below their number, ", key.sym_size(2), ", got ",
+                 pre_tokens);
   const c10::SymInt keys = key.sym_size(2) - padding;
   const auto [out, lse] = dense_attention(query, key.narrow_symint(2, 0, keys), value.narrow_symint(2, 0, keys), scale);
   const at::ScalarType type = kFloatResult ? at::kFloat : out.scalar_type();

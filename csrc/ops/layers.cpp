@@ -50,8 +50,8 @@ struct Rope : RowOperator {
                    ", got ", width);
     CHECK_ARGUMENT(broadcasts_over_rows(cos, x), "key (the cosines) must have the rank and full width of query, ",
                    x.sizes(), ", and broadcast to it, got ", cos.sizes());
-    CHECK_ARGUMENT(sin.sizes() == cos.sizes(), "value (the sines) must have the cosines' shape, ", cos.sizes(), ", got ",
-                   sin.sizes());
+    CHECK_ARGUMENT(sin.sizes() == cos.sizes(), "value (the sines) must have the cosines' shape, ", cos.sizes(),
+                   ", got ", sin.sizes());
     const at::Tensor out = fresh_like(x);
     const Rotation rotation = mode == kInterleaveMode ? Rotation::kInterleave : Rotation::kHalf;
     RowProgram program{.x = x, .out = out, .rotation = rotation, .cos = cos, .sin = sin};
@@ -155,9 +155,10 @@ struct MulAdd : RowOperator {
     check_rank(a, names[0], 1);
     check_parameter(b, names[1], a, names[0]);
     check_parameter(c, names[2], a, names[0]);
-    CHECK_ARGUMENT(b.sizes() == a.sizes(), names[1], " must have ", names[0], "'s shape, ", a.sizes(), ", got ", b.sizes());
-    CHECK_ARGUMENT(c.dim() == a.dim() && at::is_expandable_to(c.sizes(), a.sizes()), names[2], " must have the rank of ",
-                   names[0], ", ", a.sizes(), ", and broadcast to it, got ", c.sizes());
+    CHECK_ARGUMENT(b.sizes() == a.sizes(), names[1], " must have ", names[0], "'s shape, ", a.sizes(), ", got ",
+                   b.sizes());
+    CHECK_ARGUMENT(c.dim() == a.dim() && at::is_expandable_to(c.sizes(), a.sizes()), names[2],
+                   " must have the rank of ", names[0], ", ", a.sizes(), ", and broadcast to it, got ", c.sizes());
     const at::Tensor out = fresh_like(a);
     run({.x = b, .out = out, .weight = c, .bias = a});
     return out;

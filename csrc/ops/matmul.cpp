@@ -1,4 +1,5 @@
-// The matrix products and muls_add. ATen's are the best on every device, and bring gradients, autocast and fakes with them.
+// The matrix products and muls_add. ATen's are the best on every device, and bring gradients, autocast and fakes with
+// them.
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/matmul.h>
@@ -16,9 +17,11 @@ struct Factor {
   int64_t least_rank, greatest_rank;
 
   at::Tensor checked() const {
-    CHECK_ARGUMENT(at::isFloatingType(tensor.scalar_type()), name, " must be floating-point, got ", tensor.scalar_type());
+    CHECK_ARGUMENT(at::isFloatingType(tensor.scalar_type()), name, " must be floating-point, got ",
+                   tensor.scalar_type());
     CHECK_ARGUMENT(tensor.dim() >= least_rank && tensor.dim() <= greatest_rank, name, " must have ",
-                   least_rank < greatest_rank ? "2 or " : "", greatest_rank, " dimensions, got shape ", tensor.sym_sizes());
+                   least_rank < greatest_rank ? "2 or " : "", greatest_rank, " dimensions, got shape ",
+                   tensor.sym_sizes());
     return transposed.value_or(false) ? tensor.mT() : tensor;
   }
 };
@@ -37,8 +40,8 @@ at::Tensor multiply(const Factor& left, const Factor& right, const OptionalTenso
   }
   CHECK_ARGUMENT(a.sym_size(-1) == b.sym_size(-2), right.name, " must have ", a.sym_size(-1),
                  " rows after transposition, to match ", left.name, ", got shape ", b.sym_sizes());
-  CHECK_ARGUMENT(b.dim() == 2 || b.sym_size(0) == a.sym_size(0) || b.sym_size(0) == 1, right.name,
-                 " must have ", left.name, "'s batch size, ", a.sym_size(0), ", or 1, got ", b.sym_size(0));
+  CHECK_ARGUMENT(b.dim() == 2 || b.sym_size(0) == a.sym_size(0) || b.sym_size(0) == 1, right.name, " must have ",
+                 left.name, "'s batch size, ", a.sym_size(0), ", or 1, got ", b.sym_size(0));
   at::Tensor bias = or_undefined(given_bias);
   if (!bias.defined()) return at::matmul(a, b);
   check_parameter(bias, "bias", a, left.name);

@@ -55,7 +55,8 @@ at::Tensor required_parameter(Optional given, const std::string& name, const at:
 // Statistics are zero unless they are computed.
 void set_norm(Call::Part& part, int64_t type, Optional weight, Optional bias, const std::string& name,
               const at::Tensor& query) {
-  const auto shape = part.x.defined() ? c10::DimVector{part.x.size(0), part.x.size(1), part.x.size(2), 1} : c10::DimVector{1};
+  const auto shape =
+      part.x.defined() ? c10::DimVector{part.x.size(0), part.x.size(1), part.x.size(2), 1} : c10::DimVector{1};
   for (at::Tensor* statistic : {&part.mean, &part.rstd}) {
     *statistic = at::empty(shape, query.options().dtype(at::kFloat));
     // Eight dispatches to zero_ would cost more than the rest of a small call.
@@ -96,13 +97,16 @@ struct NormRopeConcatOperator : RowOperator {
   // Writes a part to `out` from position `first` on. The tables may end anywhere within it.
   void run_part(const Call& call, const Call::Part& part, const at::Tensor& out, int64_t first, bool rotates) const {
     const int64_t tokens = tokens_of(part);
-    const int64_t rotated = rotates && call.cos.defined() ? std::clamp<int64_t>(call.cos.size(0) - first, 0, tokens) : 0;
+    const int64_t rotated =
+        rotates && call.cos.defined() ? std::clamp<int64_t>(call.cos.size(0) - first, 0, tokens) : 0;
     const bool is_layer = part.has_layer_norm();
     for (const auto& [start, count] : {std::pair{int64_t{0}, rotated}, std::pair{rotated, tokens - rotated}}) {
       if (count == 0) continue;
       RowProgram program{.x = slice_of(part.x, 1, start, count),
                          .out = slice_of(out, 2, first + start, count).transpose(1, 2),
-                         .norm = is_layer ? Norm::kLayer : part.norm_type == Call::kNoNorm ? Norm::kNone : Norm::kRms,
+                         .norm = is_layer                          ? Norm::kLayer
+                                 : part.norm_type == Call::kNoNorm ? Norm::kNone
+                                                                   : Norm::kRms,
                          .epsilon = call.eps,
                          .weight = part.weight,
                          .bias = part.bias};
@@ -133,7 +137,13 @@ struct NormRopeConcatOperator : RowOperator {
     check_epsilon(eps, "eps");
     Call call{{{{query}, {key}, {value}}},
               {{{or_undefined(encoder_query)}, {or_undefined(encoder_key)}, {or_undefined(encoder_value)}}},
-              {}, {}, rope_type, concat_order, eps, is_training, {}};
+              {},
+              {},
+              rope_type,
+              concat_order,
+              eps,
+              is_training,
+              {}};
     auto &main = call.main, &encoder = call.encoder;
     auto& outputs = call.outputs;
     check_streams(call);

@@ -62,7 +62,8 @@ extern "C" int aclnnAdaLayerNormGetWorkspaceSize(const aclTensor* x, const aclTe
                                                  const aclTensor* weight, const aclTensor* bias, double epsilon,
                                                  aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
   const auto plan = [&] { return plan_adaln(x, scale, shift, weight, bias, epsilon, out, nullptr, nullptr, false); };
-  return prepare("aclnnAdaLayerNorm", {ARG(x), ARG(scale), ARG(shift), ARG(weight), ARG(bias), ARG(out)}, plan, size, executor);
+  return prepare("aclnnAdaLayerNorm", {ARG(x), ARG(scale), ARG(shift), ARG(weight), ARG(bias), ARG(out)}, plan, size,
+                 executor);
 }
 DEFINE_LAUNCH(aclnnAdaLayerNorm)
 
@@ -71,21 +72,25 @@ extern "C" int aclnnAdaLayerNormV2GetWorkspaceSize(const aclTensor* x, const acl
                                                    aclTensor* out, aclTensor* mean, aclTensor* rstd, uint64_t* size,
                                                    aclOpExecutor** executor) {
   const auto plan = [&] { return plan_adaln(x, scale, shift, weight, bias, epsilon, out, mean, rstd, true); };
-  return prepare("aclnnAdaLayerNormV2", {ARG(x), ARG(scale), ARG(shift), ARG(weight), ARG(bias), ARG(out), ARG(mean), ARG(rstd)}, plan, size, executor);
+  return prepare("aclnnAdaLayerNormV2",
+                 {ARG(x), ARG(scale), ARG(shift), ARG(weight), ARG(bias), ARG(out), ARG(mean), ARG(rstd)}, plan, size,
+                 executor);
 }
 DEFINE_LAUNCH(aclnnAdaLayerNormV2)
 
 extern "C" int aclnnLayerNormWithImplModeGetWorkspaceSize(const aclTensor* x, const aclIntArray* shape,
                                                           const aclTensor* weight, const aclTensor* bias, double eps,
-                                                          aclTensor* out, aclTensor* mean, aclTensor* rstd, int32_t mode,
-                                                          uint64_t* size, aclOpExecutor** executor) {
+                                                          aclTensor* out, aclTensor* mean, aclTensor* rstd,
+                                                          int32_t mode, uint64_t* size, aclOpExecutor** executor) {
   const int64_t implMode = mode;
   const auto plan = [&] {
     require(x && shape && shape->values == Index{x->shape.back()}, kInvalidArgument, "only the last axis is modelled");
     require(mode == 0 || mode == 1 || (mode == 2 && x->dtype == kFloat16), kInvalidArgument, "bad implMode");
     return plan_norm(x, true, eps, weight, bias, out, mean, rstd);
   };
-  return prepare("aclnnLayerNormWithImplMode", {ARG(x), ARG(shape), ARG(weight), ARG(bias), ARG(out), ARG(mean), ARG(rstd), ARG(implMode)}, plan, size, executor);
+  return prepare("aclnnLayerNormWithImplMode",
+                 {ARG(x), ARG(shape), ARG(weight), ARG(bias), ARG(out), ARG(mean), ARG(rstd), ARG(implMode)}, plan,
+                 size, executor);
 }
 DEFINE_LAUNCH(aclnnLayerNormWithImplMode)
 
@@ -100,7 +105,8 @@ extern "C" int aclnnRmsNormGetWorkspaceSize(const aclTensor* x, const aclTensor*
 }
 DEFINE_LAUNCH(aclnnRmsNorm)
 
-extern "C" int aclnnFastGeluGetWorkspaceSize(const aclTensor* x, aclTensor* out, uint64_t* size, aclOpExecutor** executor) {
+extern "C" int aclnnFastGeluGetWorkspaceSize(const aclTensor* x, aclTensor* out, uint64_t* size,
+                                             aclOpExecutor** executor) {
   const auto plan = [&]() -> std::function<void()> {
     require_floats(x, 1, 8);
     require_like(out, x->dtype, x->shape);

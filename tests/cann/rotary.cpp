@@ -7,7 +7,8 @@ namespace {
 bool a2_takes(const aclTensor& x, const Index& table, bool interleaved) {
   const int64_t d = x.shape.back(), bytes = x.dtype == kFloat32 ? 4 : 2;
   if (d >= 896) return false;
-  if (x.rank() == 3) return x.shape[1] < 1000 && (table == Index{x.shape[0], 1, d} || (!interleaved && table == x.shape));
+  if (x.rank() == 3)
+    return x.shape[1] < 1000 && (table == Index{x.shape[0], 1, d} || (!interleaved && table == x.shape));
   for (const std::string layout : {"BNS", "BSN", "SBN"}) {
     const int64_t b = x.shape[layout.find('B')], n = x.shape[layout.find('N')], s = x.shape[layout.find('S')];
     Index shared{1, 1, 1, d};
@@ -15,7 +16,8 @@ bool a2_takes(const aclTensor& x, const Index& table, bool interleaved) {
     Index per_sample = shared;
     per_sample[layout.find('B')] = b;
     const bool bnsd_fits = layout != "BNS" || (d / 2 * bytes % 32 == 0 ? b * n <= 8 * s : d >= 80);
-    const bool half_fits = b < 1000 && n < 1000 && bnsd_fits && (table == shared || table == per_sample || table == x.shape);
+    const bool half_fits =
+        b < 1000 && n < 1000 && bnsd_fits && (table == shared || table == per_sample || table == x.shape);
     if (interleaved ? b * n < 1000 && table == shared : half_fits) return true;
   }
   return false;
@@ -61,32 +63,33 @@ extern "C" int aclnnRotaryPositionEmbeddingGetWorkspaceSize(const aclTensor* x, 
       });
     };
   };
-  return prepare("aclnnRotaryPositionEmbedding", {ARG(x), ARG(cos), ARG(sin), ARG(mode), ARG(out)}, plan, size, executor);
+  return prepare("aclnnRotaryPositionEmbedding", {ARG(x), ARG(cos), ARG(sin), ARG(mode), ARG(out)}, plan, size,
+                 executor);
 }
 DEFINE_LAUNCH(aclnnRotaryPositionEmbedding)
 
 using T = const aclTensor*;
 
-extern "C" int aclnnNormRopeConcatGetWorkspaceSize(
-    T q, T k, T v, T eq, T ek, T ev, T qWeight, T qBias, T kWeight, T kBias, T eqWeight, T eqBias, T ekWeight, T ekBias,
-    T sin, T cos, int64_t normType, int64_t addedType, int64_t ropeType, int64_t order, double eps, bool training,
-    T qOut, T kOut, T vOut, T qMean, T qRstd, T kMean, T kRstd, T eqMean, T eqRstd, T ekMean, T ekRstd, uint64_t* size,
-    aclOpExecutor** executor) {
+extern "C" int aclnnNormRopeConcatGetWorkspaceSize(T q, T k, T v, T eq, T ek, T ev, T qWeight, T qBias, T kWeight,
+                                                   T kBias, T eqWeight, T eqBias, T ekWeight, T ekBias, T sin, T cos,
+                                                   int64_t normType, int64_t addedType, int64_t ropeType, int64_t order,
+                                                   double eps, bool training, T qOut, T kOut, T vOut, T qMean, T qRstd,
+                                                   T kMean, T kRstd, T eqMean, T eqRstd, T ekMean, T ekRstd,
+                                                   uint64_t* size, aclOpExecutor** executor) {
   const auto plan = [&]() -> std::function<void()> {
     require_floats(q, 4, 4);
     require(k && v, kNullArgument, "a required argument is null");
     const int64_t d = q->shape[3];
     require(d % 2 == 0 && d <= 1024, kTilingFailed, "bad head size");
-    const std::vector<Stream> streams{{q, qWeight, qBias, qMean, qRstd, normType},
-                                      {eq, eqWeight, eqBias, eqMean, eqRstd, addedType},
-                                      {k, kWeight, kBias, kMean, kRstd, normType},
-                                      {ek, ekWeight, ekBias, ekMean, ekRstd, addedType},
-                                      {v, nullptr, nullptr, nullptr, nullptr, 0},
-                                      {ev, nullptr, nullptr, nullptr, nullptr, 0}};
+    const std::vector<Stream> streams{
+        {q, qWeight, qBias, qMean, qRstd, normType}, {eq, eqWeight, eqBias, eqMean, eqRstd, addedType},
+        {k, kWeight, kBias, kMean, kRstd, normType}, {ek, ekWeight, ekBias, ekMean, ekRstd, addedType},
+        {v, nullptr, nullptr, nullptr, nullptr, 0},  {ev, nullptr, nullptr, nullptr, nullptr, 0}};
     const std::vector<T> outputs{qOut, kOut, vOut};
     for (size_t i = 0; i < 6; ++i) {
       streams[i].check(*q);
-      require_like(outputs[i / 2], q->dtype, {q->shape[0], q->shape[2], streams[i].tokens() + streams[i ^ 1].tokens(), d});
+      require_like(outputs[i / 2], q->dtype,
+                   {q->shape[0], q->shape[2], streams[i].tokens() + streams[i ^ 1].tokens(), d});
     }
     if (ropeType != 0) {
       require_floats(sin, 2, 2);
@@ -102,7 +105,8 @@ extern "C" int aclnnNormRopeConcatGetWorkspaceSize(
         for_each_row(*s.x, [&](const Index& index) {
           Row row = read_row(*s.x, index);
           if (s.norm != 0) {
-            const Moments moments = normalise(row, s.norm <= 2, eps, s.norm % 2 ? nullptr : s.weight, s.norm == 2 ? s.bias : nullptr);
+            const Moments moments =
+                normalise(row, s.norm <= 2, eps, s.norm % 2 ? nullptr : s.weight, s.norm == 2 ? s.bias : nullptr);
             write_row(training && s.norm <= 2 ? s.mean : nullptr, index, {moments.mean});
             write_row(training && s.norm <= 2 ? s.rstd : nullptr, index, {moments.rstd});
           }
@@ -116,9 +120,10 @@ extern "C" int aclnnNormRopeConcatGetWorkspaceSize(
     };
   };
   return prepare("aclnnNormRopeConcat",
-                 {ARG(q), ARG(k), ARG(v), ARG(eq), ARG(ek), ARG(ev), ARG(qWeight), ARG(qBias), ARG(kWeight), ARG(kBias),
-                  ARG(eqWeight), ARG(eqBias), ARG(ekWeight), ARG(ekBias), ARG(sin), ARG(cos), ARG(qOut), ARG(kOut),
-                  ARG(vOut), ARG(qMean), ARG(qRstd), ARG(kMean), ARG(kRstd), ARG(eqMean), ARG(eqRstd), ARG(ekMean), ARG(ekRstd)},
+                 {ARG(q),     ARG(k),       ARG(v),      ARG(eq),       ARG(ek),     ARG(ev),       ARG(qWeight),
+                  ARG(qBias), ARG(kWeight), ARG(kBias),  ARG(eqWeight), ARG(eqBias), ARG(ekWeight), ARG(ekBias),
+                  ARG(sin),   ARG(cos),     ARG(qOut),   ARG(kOut),     ARG(vOut),   ARG(qMean),    ARG(qRstd),
+                  ARG(kMean), ARG(kRstd),   ARG(eqMean), ARG(eqRstd),   ARG(ekMean), ARG(ekRstd)},
                  plan, size, executor);
 }
 DEFINE_LAUNCH(aclnnNormRopeConcat)

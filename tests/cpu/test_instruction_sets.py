@@ -35,6 +35,16 @@ def test_every_16_bit_value_survives_conversion(instruction_set, dtype):
     torch.testing.assert_close(out, value, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_layers_round_to_nearest_even_and_keep_nan(instruction_set, dtype):
+    below = torch.arange(0x0800, 0x7800).to(torch.int16).view(dtype).float()
+    ties = (below[:-1] + below[1:]) / 2
+    odd_nan = torch.tensor([0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
+    wide = torch.cat([odd_nan, ties, -ties, ties.nextafter(below[1:]), ties.nextafter(below[:-1]), odd_nan])
+    out = torch.ops.mindiesd.mul_add(torch.zeros_like(wide, dtype=dtype), wide, torch.ones_like(wide))
+    torch.testing.assert_close(out, wide.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
 def test_an_unknown_instruction_set_lists_the_known_ones(monkeypatch):
     monkeypatch.setenv("MINDIESD_CPU_ISA", "avx9")
     with pytest.raises(RuntimeError, match=f"{native.facts.instruction_sets()[0]}.*got 'avx9'"):

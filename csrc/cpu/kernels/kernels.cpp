@@ -7,8 +7,8 @@
 namespace mindiesd::cpu {
 
 constinit const Kernels MINDIESD_KERNELS = {
-    .rows_with_float16 = RowKernel<Float16>::run,
-    .rows_with_bfloat16 = RowKernel<BFloat16>::run,
+    .rows_with_float16 = run_rows<Float16>,
+    .rows_with_bfloat16 = run_rows<BFloat16>,
     .attention = {FlashAttention<float, FloatProduct>::kernel(), FlashAttention<Float16, FloatProduct>::kernel(),
                   FlashAttention<BFloat16, BFloat16Product>::kernel()},
 #if defined(MINDIESD_MATRIX_UNIT)

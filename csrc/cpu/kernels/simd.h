@@ -58,6 +58,11 @@ MINDIESD_INLINE void write(void* target, T value) {
 MINDIESD_INLINE Vec splat(float value) { return value - Vec{}; }
 MINDIESD_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 
+MINDIESD_INLINE Bits lane_numbers() {
+  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Bits>(kNumbers);
+}
+
 MINDIESD_INLINE Bits widen(const void* source) {
 #if defined(__AVX512F__)
   return cast_bits<Bits>(_mm512_maskz_cvtepu16_epi32(0xffff, read<__m256i>(source)));
@@ -111,6 +116,41 @@ MINDIESD_INLINE void store(Float16* target, Vec value) {
 #endif
 }
 
+// Vector `index` of those at `source`, for sums. Each even and odd pair of them together holds the right elements.
+template <typename T>
+MINDIESD_INLINE Vec load_in_any_order(const T* source, int index) {
+  return load(source + index * kLanes);
+}
+
+MINDIESD_INLINE Vec load_in_any_order(const BFloat16* source, int index) {
+  const Bits pairs = read<Bits>(source + index / 2 * 2 * kLanes);
+  return cast_bits<Vec>(index % 2 ? pairs & 0xffff0000 : pairs << 16);
+}
+
+template <typename T>
+MINDIESD_INLINE void store_two(T* target, Vec first, Vec second) {
+  store(target, first);
+  store(target + kLanes, second);
+}
+
+#if defined(__AVX512F__)
+MINDIESD_INLINE void store_two(BFloat16* target, Vec first, Vec second) {
+#if defined(__AVX512BF16__)
+  write(target, _mm512_cvtne2ps_pbh(second, first));
+#else
+  // Adds half a unit, except to NaNs and to ties below an even result.
+  const auto rounded = [](Vec value) {
+    const __m512i bits = cast_bits<__m512i>(value), half = _mm512_set1_epi32(0x8000);
+    const __mmask16 numbers = _mm512_cmp_ps_mask(value, value, _CMP_ORD_Q);
+    const __mmask16 up = _mm512_mask_cmpneq_epi32_mask(numbers, bits & _mm512_set1_epi32(0x1ffff), half);
+    return _mm512_mask_add_epi32(bits, up, bits, half);
+  };
+  const __m512i upper_halves = cast_bits<__m512i>(lane_numbers() * 0x40004 + 0x30001);
+  write(target, _mm512_permutex2var_epi16(rounded(first), upper_halves, rounded(second)));
+#endif
+}
+#endif
+
 // The first `count` lanes only, touching no memory past them.
 template <typename T>
 __attribute__((noinline)) Vec load_first(const T* source, int count) {
@@ -133,11 +173,6 @@ inline void convert_row(To* target, const From* source, int count) {
   if (i < count) store_first(target + i, load_first(source + i, count - i), count - i);
 }
 
-MINDIESD_INLINE Bits lane_numbers() {
-  static constexpr uint32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return read<Bits>(kNumbers);
-}
-
 // Each lane takes the value of lane number ^ kMask.
 template <uint32_t kMask>
 MINDIESD_INLINE Vec exchange(Vec v) {
@@ -156,7 +191,9 @@ MINDIESD_INLINE float sum_lanes(Vec v) {
 }
 
 // (a, b) becomes (-b, a).
-MINDIESD_INLINE Vec rotate_pairs(Vec v) { return cast_bits<Vec>(cast_bits<Bits>(exchange<1>(v)) ^ ~lane_numbers() << 31); }
+MINDIESD_INLINE Vec rotate_pairs(Vec v) {
+  return cast_bits<Vec>(cast_bits<Bits>(exchange<1>(v)) ^ ~lane_numbers() << 31);
+}
 
 // 2^x for x <= 0; NaN stays NaN. The relative error is 2e-7. Results under 2^-100 become zero,
 // because subnormal operands would stall the products that follow.

@@ -53,8 +53,8 @@ bool encode_map(CUtensorMap& map, const Problem& problem, const View& view, int 
   for (int axis = 0; axis < 3; ++axis) strides[axis] = sizes[axis + 1] == 1 ? 16 : view.strides[2 - axis] * 2;
   const cuuint32_t box[] = {kSlabChannels, kTile, 1, 1}, steps[] = {1, 1, 1, 1};
   return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, view.data, sizes, strides, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 int count_jobs(const Problem& problem) { return problem.samples * problem.heads * tiles_in(problem.q_len); }
