@@ -38,13 +38,17 @@ def cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v)
 
 
-def rainfusion_mask(q: Tensor, k: Tensor, grid: tuple[int, int, int], sparsity: float) -> Tensor:
-    """What sparse_attention selects, so that the operator alone does the same work."""
+def around_the_kernel(q: Tensor, k: Tensor, v: Tensor, grid: tuple[int, int, int], sparsity: float) -> Tensor:
+    """All the other steps of sparse_attention. Returns the table of indices."""
     geometry = Geometry(q.shape[2], harness.BLOCK, True, (Clip(0, *grid),))
     steps, numbers = torch.ops.mindiesd_internal, geometry.encode()
     means = [steps.permute_and_pool(x, 2, numbers)[1] for x in (q, k)]
-    indices, _ = steps.select_blocks(*means, numbers, numbers, 1.0, blocks_to_keep(geometry.blocks, sparsity))
-    mask = indices.new_zeros((*indices.shape[:2], geometry.blocks + 1), dtype=torch.bool)
+    steps.permute_tokens(steps.permute_tokens(v, 2, numbers, False), 2, numbers, True)
+    return steps.select_blocks(*means, numbers, numbers, 1.0, blocks_to_keep(geometry.blocks, sparsity))[0]
+
+
+def mask_of(indices: Tensor) -> Tensor:
+    mask = indices.new_zeros((*indices.shape[:2], indices.shape[2] + 1), dtype=torch.bool)
     return mask.scatter_(-1, indices + 1, True)[..., 1:].transpose(0, 1).contiguous()
 
 
@@ -60,7 +64,8 @@ def measure(shape: str, sparsity: float, rounds: int) -> dict[str, float]:
     grid, heads = SHAPES[shape]
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, heads, math.prod(grid), HEAD_SIZE, device="cuda", dtype=torch.bfloat16)
-    mask = rainfusion_mask(q, k, grid, sparsity)
+    steps = partial(around_the_kernel, q, k, v, grid, sparsity)
+    mask = mask_of(steps())  # the operator alone gets what sparse_attention selects
     operator = harness.ours(q, k, v, mask)
     whole = partial(mindiesd.sparse_attention, q, k, v, sparse_type="rf_v2", sparsity=sparsity, latent_shape_q=grid)
     flexes = {f"flex {index}": harness.flex(q, k, v, mask, **options) for index, options in enumerate(FLEX_OPTIONS)}
@@ -70,18 +75,20 @@ def measure(shape: str, sparsity: float, rounds: int) -> dict[str, float]:
         except RuntimeError as error:
             print(f"  {name} does not run here: {str(error).splitlines()[0][:100]}")
             del flexes[name]
-    runs: dict[str, Run] = {"dense cuDNN": partial(cudnn, q, k, v), **flexes}
+    runs: dict[str, Run] = {"dense cuDNN": partial(cudnn, q, k, v), "steps": steps, **flexes}
     for kernel in ("Triton",) if hopper_unavailable(q.device) else ("Triton", "Hopper"):
         runs[kernel] = partial(on_kernel, kernel.lower(), operator)
         runs[f"{kernel}, whole call"] = partial(on_kernel, kernel.lower(), whole)
         torch.testing.assert_close(runs[kernel](), flexes["flex 0"](), atol=2e-3, rtol=0.02)
 
     seconds = harness.median_seconds(runs, "cuda", rounds, burst_seconds=0.1)
+    around, fastest = seconds.pop("steps"), min(time for name, time in seconds.items() if "whole" in name)
     seconds["FlexAttention"] = min(seconds.pop(name) for name in flexes)
     kept, dense = (harness.kept_flops(blocks, q.shape[2], HEAD_SIZE) for blocks in (mask, torch.ones_like(mask)))
     print(
         f"{shape}, sparsity {sparsity}: {kept / dense:.1%} kept, {extra_memory(whole, q):.2f} operands of extra memory"
     )
+    print(f"  around the kernel    {around * 1e3:8.2f} ms, {around / fastest:.1%} of the fastest whole call")
     for name, time in seconds.items():
         rate = (dense if name == "dense cuDNN" else kept) / time
         print(

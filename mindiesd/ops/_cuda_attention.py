@@ -1,6 +1,7 @@
 """Chooses between the Hopper kernel and the Triton kernel, for each run of equal samples."""
 
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ def _attend_run(
     choice = requested_kernel()
     refusal = "switched off" if choice == "triton" else _hopper_refusal(query, key, value, block_q, block_kv)
     if refusal is None:
-        attend = torch.ops.mindiesd_internal.attend_run_hopper.default
+        attend: Callable[..., None] = torch.ops.mindiesd_internal.attend_run_hopper.default
     elif choice == "hopper":
         raise RuntimeError(f"{SWITCH}=hopper, but that kernel cannot serve this call: {refusal}")
     else:

@@ -109,7 +109,8 @@ def _norm_rope_concat_formula(*arguments: Any) -> list[Tensor | None]:
 
 
 def _fake_norm_rope_concat(*arguments: Any) -> tuple[Tensor, ...]:
-    streams, query = [*arguments, None, None, None][:6], arguments[0]
+    streams: list[Any] = [*arguments, None, None, None][:6]
+    query = arguments[0]
     outputs = []
     for main, extra in zip(streams[:3], streams[3:], strict=True):
         batch, tokens, heads, width = main.shape

@@ -145,6 +145,7 @@ def _attend_in_window_order(
     k, k_means = ops.permute_and_pool(k, token_axis, k_numbers)
     keep = blocks_to_keep(k_geometry.blocks, sparsity)
     indices, counts = ops.select_blocks(q_means, k_means, q_numbers, k_numbers, scale, keep)
+    del q_means, k_means
     v = ops.permute_tokens(v, token_axis, k_numbers, False)
     packed, batch, shape = token_axis == 1, q.shape[0], q.shape
     if packed:

@@ -53,7 +53,8 @@ def _partial_rotation(draw: Draw) -> Arguments:
 def _joint_reference(arguments: Arguments, dtype: torch.dtype) -> tuple[Tensor, ...]:
     wide = torch.promote_types(dtype, F32)
     a: Arguments = {name: v.to(wide) if isinstance(v, Tensor) else v for name, v in arguments.items()}
-    eps, moments = a.get("eps", 1e-5), []
+    eps = a.get("eps", 1e-5)
+    moments: list[Tensor] = []
     for name, prefix in (("query", ""), ("key", ""), ("query", "added_"), ("key", "added_")):
         stream, kind = f"encoder_{name}" if prefix else name, a.get(f"norm_{prefix}type", 0)
         x, weight, bias = a.get(stream), a.get(f"norm_{prefix}{name}_weight"), a.get(f"norm_{prefix}{name}_bias")
@@ -94,7 +95,7 @@ def _joint(
     )
 
 
-_NO_ENCODER = dict.fromkeys(("encoder_query", "encoder_key", "encoder_value"))
+_NO_ENCODER: Arguments = dict.fromkeys(("encoder_query", "encoder_key", "encoder_value"))
 
 RECORDS = (
     Record(

@@ -10,6 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..ops._cuda_attention import copy_engine_can_read
 from .attention_kernel import attend
+from .schedule import long_rows_first
 
 
 class Tiling(NamedTuple):
@@ -56,18 +57,20 @@ def attend_run(
     block_kv: int,
     scale: float,
 ) -> None:
-    samples, heads, q_len, size = query.shape
+    _, heads, q_len, size = query.shape
     kv_len, channels, major = key.shape[2], _fitting(size, 256), architecture(query.device)
     # A block longer than the sample is the whole sample. Powers of two keep the compiled variants few.
     block_q, block_kv = min(block_q, q_len), min(block_kv, max(128, triton.next_power_of_2(kv_len)))
     tiling = choose_tiling(major, query.element_size(), channels)
     tile_q, tile_k = _fitting(block_q, tiling.queries), _fitting(block_kv, tiling.keys)
+    if block_kv % tile_k:  # every tile then needs a mask, which takes registers
+        tile_q = min(tile_q, 64)
     tiles_per_block = triton.cdiv(block_q, tile_q)
-    q_tiles = triton.cdiv(q_len, block_q) * tiles_per_block
     mapped = major >= 9 and query.element_size() == 2 and copy_engine_can_read(key) and copy_engine_can_read(value)
     tensors = (query, key, value, indices, counts, out, lse)
-    attend[(samples * heads * q_tiles,)](
+    attend[(counts.numel() * tiles_per_block,)](
         *tensors,
+        long_rows_first(counts),
         *(x.stride() for x in tensors),
         *(_tensor_map(x, tile_k, channels) if mapped else None for x in (key, value)),
         heads,
@@ -77,7 +80,7 @@ def attend_run(
         indices.shape[3],
         block_q,
         tiles_per_block,
-        q_tiles,
+        counts.shape[2],
         scale,
         BLOCK_KV=block_kv,
         DIM=size,

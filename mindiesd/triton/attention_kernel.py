@@ -5,6 +5,7 @@ import triton.language as tl
 
 # Triton's interpreter cannot multiply bfloat16.
 _WIDEN = tl.constexpr(bool(triton.knobs.runtime.interpret))
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -18,25 +19,138 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_rows(
-    base: tl.tensor, strides: tl.tuple, tokens: tl.tensor, present: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
+    view: tl.tuple, tokens: tl.tensor, present: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
 ) -> tl.tensor:
+    """A view is one head's address, and its strides along tokens and channels."""
     channels = tl.arange(0, TILE_D)
-    pointers = base + tokens.to(tl.int64)[:, None] * strides[2] + channels.to(tl.int64)[None, :] * strides[3]
+    pointers = view[0] + tokens.to(tl.int64)[:, None] * view[1] + channels.to(tl.int64)[None, :] * view[2]
     return tl.load(pointers, present[:, None] & (channels < DIM)[None, :], other=0.0)
 
 
 @triton.jit
-def _leading_whole_blocks(row: tl.tensor, stride: tl.tensor, count: tl.tensor, whole_blocks: tl.tensor) -> tl.tensor:
-    """How many entries come before the first that is out of range or names a short block."""
-    leading = count
+def _store_rows(
+    out: tl.tuple,
+    lse: tl.tuple,
+    tokens: tl.tensor,
+    present: tl.tensor,
+    mixed: tl.tensor,
+    total: tl.tensor,
+    top: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    channels, rows = tl.arange(0, mixed.shape[1])[None, :], tokens.to(tl.int64)
+    mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    tl.store(out[0] + rows[:, None] * out[1] + channels, mixed, present[:, None] & (channels < DIM))
+    tl.store(lse[0] + rows * lse[1], top + tl.log(total), present)
+
+
+@triton.jit
+def _survey(row: tl.tuple, count: tl.tensor, kv_len: tl.tensor, BLOCK_KV: tl.constexpr) -> tl.tuple:
+    """How many of a row's entries are out of range, and how many of its keys lie past the sample's end."""
+    bad, missing = 0, 0.0
     for start in range(0, count, 256):
         entries = start + tl.arange(0, 256)
-        blocks = tl.load(row + entries.to(tl.int64) * stride, entries < count, other=0)
-        leading = tl.minimum(leading, tl.min(tl.where((blocks >= 0) & (blocks < whole_blocks), count, entries)))
-    return leading
+        blocks = tl.load(row[0] + entries.to(tl.int64) * row[1], entries < count, other=0)
+        bad += tl.sum(((blocks < 0) | (blocks >= tl.cdiv(kv_len, BLOCK_KV))).to(tl.int32))
+        short = tl.sum(((entries < count) & (blocks == kv_len // BLOCK_KV)).to(tl.float32))
+        missing += short * (BLOCK_KV - kv_len % BLOCK_KV)
+    return bad, missing
 
 
-@triton.jit(do_not_specialize=["heads", "group", "q_len", "kv_len", "width", "block_q", "tiles_per_block", "q_tiles"])
+@triton.jit
+def _attend_fast(
+    views: tl.tuple,
+    maps: tl.tuple,
+    row: tl.tuple,
+    count: tl.tensor,
+    missing: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    kv_len: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_KV: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> tl.tensor:
+    """Masks nothing, and scales and shifts the scores in one operation. Returns whether that was accurate."""
+    q = _load_rows(views[0], first + tl.arange(0, TILE_Q), first + tl.arange(0, TILE_Q) < stop, DIM, TILE_D)
+    to_log2 = scale * _LOG2_E
+    top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
+    mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
+    STEPS: tl.constexpr = BLOCK_KV // TILE_K
+    for step in range(count * STEPS):
+        start = (
+            tl.load(row[0] + tl.cast(step // STEPS, tl.int64) * row[1]).to(tl.int32) * BLOCK_KV + step % STEPS * TILE_K
+        )
+        keys = start + tl.arange(0, TILE_K)
+        if len(maps) == 0:
+            k = _load_rows(views[1], keys, keys < kv_len, DIM, TILE_D)
+        else:
+            k = maps[0].load([maps[2], maps[3], start, 0]).reshape(TILE_K, TILE_D)
+        scores = _dot(q, k.T, None)
+        new_top = tl.maximum(top, tl.max(scores, 1) * to_log2)
+        weights, kept = tl.exp2(scores * to_log2 - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * kept + tl.sum(weights, 1)
+        if len(maps) == 0:
+            v = _load_rows(views[2], keys, keys < kv_len, DIM, TILE_D)
+        else:
+            v = maps[1].load([maps[2], maps[3], start, 0]).reshape(TILE_K, TILE_D)
+        mixed = _dot(weights.to(v.dtype), v, mixed * kept[:, None])
+
+    # Keys past the end were zeros with a value of zero, so only their weight has to come off the total.
+    excess = tl.where(missing > 0, missing * tl.exp2(-top), 0.0)
+    tokens = first + tl.arange(0, TILE_Q)
+    _store_rows(views[3], views[4], tokens, tokens < stop, mixed, total - excess, top / _LOG2_E, DIM)
+    # That subtraction must not cancel, and for huge scores the rounding of `top` could overflow the weights.
+    return tl.min(((excess <= 0.5 * total) & (tl.abs(top) <= 65536) | (tokens >= stop)).to(tl.int32)) == 1
+
+
+@triton.jit
+def _attend_carefully(
+    views: tl.tuple,
+    row: tl.tuple,
+    count: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    kv_len: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_KV: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
+    TILE_D: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Takes any block size, bad entries and scores of any size."""
+    tokens = first + tl.arange(0, TILE_Q)
+    q = _load_rows(views[0], tokens, tokens < stop, DIM, TILE_D)
+    to_log2 = scale * _LOG2_E
+    top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
+    mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
+    STEPS: tl.constexpr = (BLOCK_KV + TILE_K - 1) // TILE_K
+    for step in tl.range(count * STEPS, num_stages=STAGES):
+        entry = tl.load(row[0] + tl.cast(step // STEPS, tl.int64) * row[1])
+        valid = (entry >= 0) & (entry < tl.cdiv(kv_len, BLOCK_KV))
+        offsets = step % STEPS * TILE_K + tl.arange(0, TILE_K)
+        keys = tl.where(valid, entry, 0).to(tl.int32) * BLOCK_KV + offsets
+        real = valid & (offsets < BLOCK_KV) & (keys < kv_len)
+        scores = tl.where(real[None, :], _dot(q, _load_rows(views[1], keys, real, DIM, TILE_D).T, None), float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, kept = tl.exp2((scores - new_top[:, None]) * to_log2), tl.exp2((top - new_top) * to_log2)
+        top, total = new_top, total * kept + tl.sum(weights, 1)
+        v = _load_rows(views[2], keys, real, DIM, TILE_D)
+        mixed = _dot(weights.to(v.dtype), v, mixed * kept[:, None])
+    _store_rows(views[3], views[4], tokens, tokens < stop, mixed, total, top * scale, DIM)
+
+
+@triton.jit
+def _head_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return base + sample.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+
+
+@triton.jit(do_not_specialize=["heads", "group", "q_len", "kv_len", "width", "block_q", "tiles_per_block", "q_blocks"])
 def attend(
     query: tl.tensor,
     key: tl.tensor,
@@ -45,6 +159,7 @@ def attend(
     counts: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    order: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
@@ -61,7 +176,7 @@ def attend(
     width: tl.int32,
     block_q: tl.int32,
     tiles_per_block: tl.int32,
-    q_tiles: tl.int32,
+    q_blocks: tl.int32,
     scale: tl.float32,
     BLOCK_KV: tl.constexpr,
     DIM: tl.constexpr,
@@ -69,77 +184,34 @@ def attend(
     TILE_K: tl.constexpr,
     TILE_D: tl.constexpr,
 ) -> None:
-    # Heads are the slow axis, which keeps one head's keys and values in L2.
-    tile, head_of_run = tl.program_id(0) % q_tiles, tl.program_id(0) // q_tiles
-    sample, head = (head_of_run // heads).to(tl.int64), (head_of_run % heads).to(tl.int64)
-    kv_head, q_block = head // group, tile // tiles_per_block
-    in_block = tile % tiles_per_block * TILE_Q + tl.arange(0, TILE_Q)
-    tokens = q_block * block_q + in_block
-    present = (in_block < block_q) & (tokens < q_len)
-    query += sample * query_strides[0] + head * query_strides[1]
-    key += sample * key_strides[0] + kv_head * key_strides[1]
-    value += sample * value_strides[0] + kv_head * value_strides[1]
-    row = indices + sample * index_strides[0] + head * index_strides[1] + q_block.to(tl.int64) * index_strides[2]
-    count = tl.load(
-        counts + sample * count_strides[0] + head * count_strides[1] + q_block.to(tl.int64) * count_strides[2]
+    table_row, tile = tl.load(order + tl.program_id(0) // tiles_per_block), tl.program_id(0) % tiles_per_block
+    sample, head, q_block = table_row // q_blocks // heads, table_row // q_blocks % heads, table_row % q_blocks
+    first = q_block * block_q + tile * TILE_Q
+    stop = tl.minimum(q_block * block_q + block_q, q_len)
+    views = (
+        (_head_of(query, query_strides, sample, head), query_strides[2], query_strides[3]),
+        (_head_of(key, key_strides, sample, head // group), key_strides[2], key_strides[3]),
+        (_head_of(value, value_strides, sample, head // group), value_strides[2], value_strides[3]),
+        (_head_of(out, out_strides, sample, head), out_strides[2]),
+        (_head_of(lse, lse_strides, sample, head), lse_strides[2]),
     )
+    row = (_head_of(indices, index_strides, sample, head) + q_block.to(tl.int64) * index_strides[2], index_strides[3])
+    count = tl.load(_head_of(counts, count_strides, sample, head) + q_block.to(tl.int64) * count_strides[2])
     count = tl.minimum(tl.maximum(count, 0), width).to(tl.int32)
 
-    q = _load_rows(query, query_strides, tokens, present, DIM, TILE_D)
-    to_log2 = scale * 1.4426950408889634
-    top = tl.full([TILE_Q], -3e38, tl.float32)
-    total = tl.zeros([TILE_Q], tl.float32)
-    mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
-    no_scores = tl.zeros([TILE_Q, TILE_K], tl.float32)
-    STEPS: tl.constexpr = (BLOCK_KV + TILE_K - 1) // TILE_K
-
-    # The fast loop masks nothing, and scales and shifts the scores in one fused operation.
-    done = 0
-    if BLOCK_KV % TILE_K == 0:
-        done = _leading_whole_blocks(row, index_strides[3], count, kv_len // BLOCK_KV)
-        for step in range(done * STEPS):
-            block = tl.load(row + tl.cast(step // STEPS, tl.int64) * index_strides[3]).to(tl.int32)
-            first = block * BLOCK_KV + step % STEPS * TILE_K
-            if key_map is None:
-                keys, everywhere = first + tl.arange(0, TILE_K), tl.full([TILE_K], True, tl.int1)
-                k = _load_rows(key, key_strides, keys, everywhere, DIM, TILE_D)
-            else:
-                corner = [sample.to(tl.int32), kv_head.to(tl.int32), first, 0]
-                k = key_map.load(corner).reshape(TILE_K, TILE_D)
-            scores = _dot(q, k.T, no_scores)
-            new_top = tl.maximum(top, tl.max(scores, 1) * to_log2)
-            weights, kept = tl.exp2(scores * to_log2 - new_top[:, None]), tl.exp2(top - new_top)
-            top, total = new_top, total * kept + tl.sum(weights, 1)
-            if key_map is None:
-                v = _load_rows(value, value_strides, keys, everywhere, DIM, TILE_D)
-            else:
-                v = value_map.load(corner).reshape(TILE_K, TILE_D)
-            mixed = _dot(weights.to(v.dtype), v, mixed * kept[:, None])
-        # For huge scores the rounding of `top` could overflow the weights, so the careful loop starts again.
-        if tl.max(tl.abs(top)) > 65536:
-            done = 0
-            top, total, mixed = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros_like(total), tl.zeros_like(mixed)
-        else:
-            top /= to_log2
-
-    # The careful loop takes short blocks and bad entries. Here `top` is an unscaled score.
-    for step in tl.range(done * STEPS, count * STEPS, num_stages=1 if BLOCK_KV % TILE_K == 0 else 2):
-        entry = tl.load(row + tl.cast(step // STEPS, tl.int64) * index_strides[3])
-        valid = (entry >= 0) & (entry < tl.cdiv(kv_len, BLOCK_KV))
-        offsets = step % STEPS * TILE_K + tl.arange(0, TILE_K)
-        positions = tl.where(valid, entry, 0).to(tl.int32) * BLOCK_KV + offsets
-        real = valid & (offsets < BLOCK_KV) & (positions < kv_len)
-        scores = _dot(q, _load_rows(key, key_strides, positions, real, DIM, TILE_D).T, no_scores)
-        scores = tl.where(real[None, :], scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2((scores - new_top[:, None]) * to_log2), tl.exp2((top - new_top) * to_log2)
-        top, total = new_top, total * kept + tl.sum(weights, 1)
-        v = _load_rows(value, value_strides, positions, real, DIM, TILE_D)
-        mixed = _dot(weights.to(v.dtype), v, mixed * kept[:, None])
-
-    channels, wide_tokens = tl.arange(0, TILE_D), tokens.to(tl.int64)
-    mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-    out += sample * out_strides[0] + head * out_strides[1] + wide_tokens[:, None] * out_strides[2] + channels[None, :]
-    tl.store(out, mixed.to(out.dtype.element_ty), present[:, None] & (channels < DIM)[None, :])
-    lse += sample * lse_strides[0] + head * lse_strides[1] + wide_tokens * lse_strides[2]
-    tl.store(lse, top * scale + tl.log(total), present)
+    if BLOCK_KV % TILE_K != 0:
+        _attend_carefully(views, row, count, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D, 2)
+    else:
+        bad, missing = _survey(row, count, kv_len, BLOCK_KV)
+        done = bad == 0
+        if done:
+            maps = () if key_map is None else (key_map, value_map, sample, head // group)
+            done = _attend_fast(
+                views, maps, row, count, missing, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D
+            )
+        if not done:
+            # Small tiles: running out of registers here would make the compiler serialise the fast loop too.
+            tl.debug_barrier()
+            PART: tl.constexpr = min(TILE_Q, 64)
+            for part in range(first, tl.minimum(first + TILE_Q, stop), PART):
+                _attend_carefully(views, row, count, part, stop, kv_len, scale, BLOCK_KV, DIM, PART, 16, TILE_D, 1)

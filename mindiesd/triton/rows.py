@@ -1,5 +1,7 @@
 """The fused layers: each program reads whole rows once. csrc/ops/rows.h gives the formula."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -55,7 +57,7 @@ def _compute_rows(
     index = ((row // inner // middle).to(tl.int64), (row // inner % middle).to(tl.int64), (row % inner).to(tl.int64))
 
     # A row is held as several parts, so that a width such as 5120 wastes no lanes.
-    parts = ()
+    parts: Any = ()
     for part in tl.static_range(PARTS):
         columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
         parts += (_read(x, strides[0], index, columns, inside),)
@@ -76,7 +78,7 @@ def _compute_rows(
         tl.store(_rows_of(mean_out, strides[8], index), mean)
         tl.store(_rows_of(rstd_out, strides[9], index), rstd)
 
-    results = ()
+    results: Any = ()
     for part in tl.static_range(PARTS):
         columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
         y = parts[part]
@@ -110,9 +112,14 @@ def _compute_rows(
 
 
 def choose_tiling(width: int, rotation: int) -> tuple[int, int, int]:
-    """Rows per program, real columns per part, and warps."""
+    """Rows per program, real columns per part, and warps. Measured on an H200."""
     step = width // 2 if rotation == _HALF.value else min(width, 1024)
-    return max(1, 2048 // triton.next_power_of_2(width)), step, 4
+    return max(1, 1024 // triton.next_power_of_2(width)), step, 2 if width <= 1024 else 4
+
+
+# Triton takes longer to match arguments to a compiled kernel than these kernels take to run on an image model.
+_launchers: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+_MAX_LAUNCHERS = 1024
 
 
 def run_rows(
@@ -127,18 +134,21 @@ def run_rows(
     rotation: int,
     fast_gelu: bool,
 ) -> None:
-    rows, width = sizes[0] * sizes[1] * sizes[2], len(out)
-    per_program, step, warps = choose_tiling(width, rotation)
-    _compute_rows[(triton.cdiv(rows, per_program),)](
-        *(*inputs, out, mean, rstd),
+    tensors, width = (*inputs, out, mean, rstd), out.shape[0]
+    kinds = [None if x is None else (x.dtype, x.data_ptr() % 16) for x in tensors]
+    key = (out.device, width, norm, epsilon, rotation, fast_gelu, *kinds, *sizes, *strides)
+    if known := _launchers.get(key):
+        known[0](*tensors, *known[1])
+        return
+    rows, (per_program, step, warps) = sizes[0] * sizes[1] * sizes[2], choose_tiling(width, rotation)
+    grid = (triton.cdiv(rows, per_program), 1, 1)
+    settings = (
         tuple(zip(strides[0::3], strides[1::3], strides[2::3], strict=True)),
         *(rows, sizes[1], sizes[2], epsilon),
-        NORM=norm,
-        ROTATION=rotation,
-        GELU=fast_gelu,
-        WIDTH=width,
-        ROWS=per_program,
-        STEP=step,
-        COLUMNS=triton.next_power_of_2(step),
-        num_warps=warps,
+        *(norm, rotation, fast_gelu, width, per_program, step, triton.next_power_of_2(step)),
     )
+    compiled = _compute_rows[grid](*tensors, *settings, num_warps=warps)
+    if out.is_cuda:  # the interpreter compiles nothing
+        if len(_launchers) >= _MAX_LAUNCHERS:
+            _launchers.clear()
+        _launchers[key] = compiled[grid], settings

@@ -45,7 +45,7 @@ def compiled(request, monkeypatch):
 )
 def test_triton_attention(dtype, size, compiled):
     as_on_cuda("mindiesd::rainfusionattention")(**AttentionCase(head_size=size).with_tables(dtype))
-    (kernel,) = compiled
+    _, kernel = compiled
     assert dtype == torch.float32 or "mma" in kernel.asm["ptx"]
 
 

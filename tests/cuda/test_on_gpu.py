@@ -122,6 +122,13 @@ def test_layers_reach_past_32_bits_and_can_be_captured():
     assert torch.equal(captured, expected)
 
 
+def test_a_remembered_launch_is_not_reused_for_other_alignments():
+    buffer = torch.randn(8 * 64 + 8, device="cuda").half()
+    for start in (0, 8, 0, 1, 8, 1):
+        x = buffer[start : start + 8 * 64].view(8, 64)
+        torch.testing.assert_close(ops.rms_norm(x).cpu(), ops.rms_norm(x.cpu()))
+
+
 def test_info_names_the_kernel(kernel):
     report = collect()["cuda"]
     assert report["status"] == "works"

@@ -4,10 +4,6 @@
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/hopper/softmax.cuh"
 
-#ifndef TURNS
-#define TURNS 1
-#endif
-
 namespace mindiesd::hopper {
 
 template <typename T, int kDim>
@@ -36,12 +32,8 @@ class Consumer {
 
  private:
   // The two consumers take turns at the tensor cores, so that one's softmax runs under the other's products.
-  HOPPER_INLINE void begin_turn() {
-    if (TURNS) named_barrier_wait<kConsumers * kWarpgroup>(1 + index_);
-  }
-  HOPPER_INLINE void end_turn() {
-    if (TURNS) named_barrier_arrive<kConsumers * kWarpgroup>(2 - index_);
-  }
+  HOPPER_INLINE void begin_turn() { named_barrier_wait<kConsumers * kWarpgroup>(1 + index_); }
+  HOPPER_INLINE void end_turn() { named_barrier_arrive<kConsumers * kWarpgroup>(2 - index_); }
 
   HOPPER_INLINE int first_row_of_warp() const { return index_ * 64 + threadIdx.x % kWarpgroup / 32 * 16; }
 
@@ -55,7 +47,7 @@ class Consumer {
     }
   }
 
-  // Each step scores one tile and mixes the one before, and its softmax runs while that second product does.
+  // Each step scores one tile and mixes the one before, so that both products are queued in one turn.
   HOPPER_INLINE void attend(const Job& job, uint32_t (&queries)[kDim / 4], Softmax& softmax, float (&out)[kDim / 2]) {
     Scores scores;
     uint32_t weights[kTile / 4];
@@ -84,33 +76,17 @@ class Consumer {
       shared_.value_ring.release(value_at_);
     };
 
-    if (TURNS == 2) begin_turn();
     score();
-    if (TURNS == 2) end_turn();
     wait_for_products<0>();
     weigh(0);
     pack_weights();
     for (int tile = 1; tile < job.key_tiles; ++tile) {
-#ifdef PREWAIT
-      shared_.key_ring.wait_until_filled(key_at_);
-      shared_.value_ring.wait_until_filled(value_at_);
-      begin_turn();
-      start_scores<T>(scores, queries, &shared_.keys[key_at_.slot]);
-      if (TURNS == 3) end_turn();
-      start_mixing<T>(out, weights, &shared_.values[value_at_.slot]);
-#else
       begin_turn();
       score();
-      if (TURNS == 3) end_turn();
       mix();
-#endif
-      if (TURNS != 3) end_turn();
+      end_turn();
       wait_for_products<1>();
       weigh(tile);
-#ifdef EARLY
-      pin(scores);
-      if (tile + 1 < job.key_tiles) shared_.key_ring.wait_until_filled(key_at_);
-#endif
       finish_mixing();
       pack_weights();
       softmax.rescale(out);

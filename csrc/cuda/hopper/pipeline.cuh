@@ -4,14 +4,10 @@
 #include "cuda/hopper/schedule.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
-#ifndef STAGES
-#define STAGES 3
-#endif
-
 namespace mindiesd::hopper {
 
 constexpr int kWarpgroup = 128, kConsumers = 2, kConsumerWarps = kConsumers * kWarpgroup / 32;
-constexpr int kStages = STAGES;
+constexpr int kStages = 3;  // all that fits shared memory; two are 10% slower
 
 template <int kDim>
 struct alignas(1024) Tile {  // the swizzle repeats every 1024 bytes

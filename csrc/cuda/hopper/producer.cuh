@@ -67,9 +67,6 @@ class Producer {
   }
 
   HOPPER_INLINE void load_tile(int tile) {
-#ifdef SAMETILE
-    tile &= 15;
-#endif
     if (lane() == 0) {
       const int slot = tile_at_.slot;
       shared_.key_ring.wait_until_empty(tile_at_);
