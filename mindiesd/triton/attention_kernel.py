@@ -80,7 +80,8 @@ def _attend_fast(
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
     mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
     STEPS: tl.constexpr = BLOCK_KV // TILE_K
-    for step in range(count * STEPS):
+    # Hoisting the products' descriptors out of the loop would spill registers.
+    for step in tl.range(count * STEPS, disable_licm=len(maps) > 0):
         start = (
             tl.load(row[0] + tl.cast(step // STEPS, tl.int64) * row[1]).to(tl.int32) * BLOCK_KV + step % STEPS * TILE_K
         )
