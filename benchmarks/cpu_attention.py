@@ -1,6 +1,7 @@
 """Block-sparse attention on the CPU beside a large matmul, dense SDPA and compiled FlexAttention."""
 
 import argparse
+import ctypes
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def peak_growth_mib(run: Callable[[], object]) -> float:
     def kib(field: str) -> int:
         return int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
 
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = kib("VmRSS:")
     run()
