@@ -1,6 +1,7 @@
 """The fused layers beside eager PyTorch, torch.compile and a plain copy of the same bytes."""
 
 import argparse
+import ctypes
 import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -82,15 +83,14 @@ def measure(layer: Layer, device: str, rounds: int) -> None:
         "ours": partial(layer.ours, *layer.arguments),
         "eager": partial(layer.plain, *layer.arguments),
         "compiled": partial(torch.compile(layer.plain, dynamic=False), *layer.arguments),
-        "clone": lambda: [source.clone() for source in sources],
-        "copy_": lambda: [target.copy_(source) for source, target in zip(sources, targets, strict=True)],
+        "copy": lambda: [target.copy_(source) for source, target in zip(sources, targets, strict=True)],
     }
     torch.testing.assert_close(runs["ours"](), runs["compiled"](), atol=0.07, rtol=0.03)
     seconds = harness.median_seconds(runs, device, rounds, burst_seconds=0.03)
     rate = layer.traffic * x.nbytes / seconds["ours"]
     speed_ups = "".join(f"{seconds[peer] / seconds['ours']:9.2f}x" for peer in ("eager", "compiled"))
-    shares = "".join(f"{rate * seconds[copy] / (2 * len(sources) * x.nbytes):10.2f}" for copy in ("clone", "copy_"))
-    print(f"  {layer.name:17}{seconds['ours'] * 1e3:8.3f}{rate / 1e9:8.1f}{speed_ups}{shares}", flush=True)
+    share = rate * seconds["copy"] / (2 * len(sources) * x.nbytes)
+    print(f"  {layer.name:17}{seconds['ours'] * 1e3:8.3f}{rate / 1e9:8.1f}{speed_ups}{share:9.2f}", flush=True)
 
 
 def tiny_calls() -> None:
@@ -112,15 +112,23 @@ def tiny_calls() -> None:
         print(f"  tiny {name:26}{time * 1e6:6.1f} us {time / seconds['torch.add']:5.1f}x")
 
 
+def reuse_freed_memory() -> None:
+    """Otherwise glibc gives some candidates fresh pages and others not, and the page faults decide the race."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SIZES, default="cpu")
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
+    reuse_freed_memory()
     for model, size in SIZES[options.device].items():
         for dtype in (torch.bfloat16, torch.float32) if options.device == "cpu" else (torch.bfloat16,):
-            print(f"{f'{model}, {dtype}':25}ms    GB/s  vs eager  compiled  of clone  of copy_")
+            print(f"{f'{model}, {dtype}':25}ms    GB/s  vs eager  compiled  of copy")
             for layer in layers(*size, dtype, options.device):
                 measure(layer, options.device, options.rounds)
     if options.device == "cpu":
