@@ -110,7 +110,7 @@ class CacheAgent:
         if records and block == first:
             self._inputs = [x.clone() for x in inputs]  # a block may work in place
         result = function(*inputs, *args, **kwargs)
-        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        outputs = list(result) if isinstance(result, (tuple, list)) else [result]
         if len(outputs) not in (1, 2) or not all(isinstance(output, Tensor) for output in outputs):
             raise ModelExecError(f"function must return one or two tensors, got {[type(x).__name__ for x in outputs]}")
         if records and block == last:

@@ -37,7 +37,7 @@ def as_tensor(value: object, name: str) -> torch.Tensor:
 
 
 def as_int(value: object, name: str, minimum: int = 0) -> int:
-    if isinstance(value, int | torch.SymInt):
+    if isinstance(value, (int, torch.SymInt)):
         number: Any = value
     elif isinstance(value, SupportsIndex) and not isinstance(value, torch.Tensor):
         number = operator.index(value)
@@ -57,7 +57,7 @@ def as_ints(values: object, name: str, minimum: int = 0) -> list[int]:
 
 
 def as_float(value: object, name: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | int | torch.SymFloat | Real):
+    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise ParametersInvalid(f"{name} must be a number, got {value!r}")
     return torch.sym_float(value)
 

@@ -54,7 +54,7 @@ def _as_sdpa_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
 
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    out = scaled_dot_product_attention(q, k, v, mask, scale=scale)
     if q.is_cpu:
         return out
     # Accelerators' kernels disagree about a row that sees nothing.
@@ -75,13 +75,16 @@ def dense_attention(
         return q * 0
     if scale <= 0:  # SDPA's fused kernels scale masked scores too
         q, scale = q * (-1 if scale else 0), -scale or 1.0
-    if mask is None and not causal_offset:
+    unmasked = mask is None and not causal_offset
+    # SDPA would build all the scores: accelerators' fused kernels take a mask or grouped heads but not both, and the
+    # CPU's in older releases of torch no grouped heads at all.
+    if q.shape[1] != k.shape[1] and (q.is_cpu or not unmasked):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if unmasked:
         if causal_offset is None and hopper_beats_sdpa(q, k, v):
             return block_sparse_attention(q, k, v, scale_value=scale)[0]
         grouped = q.shape[1] != k.shape[1]
         return scaled_dot_product_attention(q, k, v, is_causal=causal_offset == 0, scale=scale, enable_gqa=grouped)
-    if not q.is_cpu and q.shape[1] != k.shape[1]:  # their fused kernels take a mask or grouped heads, not both
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     on_npu = q.device.type == "npu"
     if mask is not None and causal_offset is None and not on_npu:
         return _masked(q, k, v, mask, scale)

@@ -61,7 +61,9 @@ def norm_formula(
     """The result, the mean and the reciprocal deviation in plain PyTorch, for gradients."""
     dims = tuple(range(-axes, 0))
     mean = x.mean(dims, keepdim=True)
-    x = x - mean if centred else x
+    if centred:
+        x = x - mean
+        x = x - x.mean(dims, keepdim=True)  # what rounding left of a large mean
     rstd = (x.square().mean(dims, keepdim=True) + epsilon).rsqrt()
     y = x * rstd if weight is None else x * rstd * weight
     return y if bias is None else y + bias, mean, rstd

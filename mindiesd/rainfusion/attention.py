@@ -13,7 +13,7 @@ from ..ops.attention import rain_fusion_attention
 from ..ops.dense import check_operands, dense_attention
 from ..utils import ParametersInvalid
 from . import cuda_steps, steps  # noqa: F401  (they register the operators)
-from .geometry import Geometry, clips_from_grid, clips_from_spans
+from .geometry import Geometry, clips_from_grid, clips_from_spans, count_blocks
 
 # SGLang always sends these. They tune a quantised precision, which is refused.
 _INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")
@@ -143,7 +143,7 @@ def _attend_in_window_order(
     q_numbers, k_numbers = q_geometry.encode(), k_geometry.encode()
     q, q_means = ops.permute_and_pool(q, token_axis, q_numbers)
     k, k_means = ops.permute_and_pool(k, token_axis, k_numbers)
-    keep = blocks_to_keep(k_geometry.blocks, sparsity)
+    keep = blocks_to_keep(count_blocks(k_geometry.tokens, k_geometry.block), sparsity)
     indices, counts = ops.select_blocks(q_means, k_means, q_numbers, k_numbers, scale, keep)
     del q_means, k_means
     v = ops.permute_tokens(v, token_axis, k_numbers, False)

@@ -66,7 +66,7 @@ def clips_from_grid(tokens: int, txt_len: int, shape: object, name: str) -> tupl
 
 
 def clips_from_spans(tokens: int, block: int, spans: object) -> tuple[Clip, ...]:
-    if not isinstance(spans, list | tuple) or not spans:
+    if not isinstance(spans, (list, tuple)) or not spans:
         raise ParametersInvalid(f"video_spans must be a non-empty list, got {spans!r}")
     clips: list[Clip] = []
     for index, span in enumerate(spans):

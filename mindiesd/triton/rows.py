@@ -57,7 +57,7 @@ def _compute_rows(
     index = ((row // inner // middle).to(tl.int64), (row // inner % middle).to(tl.int64), (row % inner).to(tl.int64))
 
     # A row is held as several parts, so that a width such as 5120 wastes no lanes.
-    parts: Any = ()
+    parts = ()
     for part in tl.static_range(PARTS):
         columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
         parts += (_read(x, strides[0], index, columns, inside),)
@@ -78,7 +78,7 @@ def _compute_rows(
         tl.store(_rows_of(mean_out, strides[8], index), mean)
         tl.store(_rows_of(rstd_out, strides[9], index), rstd)
 
-    results: Any = ()
+    results = ()
     for part in tl.static_range(PARTS):
         columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
         y = parts[part]

@@ -1,5 +1,8 @@
-// Runs one head of dense attention on one set of kernels, without torch, so that they can run under an emulator or a
-// sanitizer. Arguments: dtype queries keys head_size scale. Reads Q, K and V, and writes the log-sum-exp and output.
+// Runs one set of kernels without torch, so that they can run under an emulator or a sanitizer.
+//
+//   attention DTYPE QUERIES KEYS HEAD_SIZE SCALE   reads Q, K and V; writes the log-sum-exp and the output
+//   rows DTYPE ROWS WIDTH INTERLEAVED              reads x, then a float32 row that is weight, cosine and sine at once;
+//                                                  writes rope(layer_norm(x))
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -39,9 +42,25 @@ std::vector<char> read_input(size_t bytes) {
   return data;
 }
 
-}  // namespace
+void run_layers(char** argv) {
+  const int dtype = std::atoi(argv[1]), rows = std::atoi(argv[2]), width = std::atoi(argv[3]);
+  const int64_t row_bytes = width * (dtype == 0 ? 4 : 2);
+  auto x = read_input(rows * row_bytes), table = read_input(width * sizeof(float));
+  std::vector<char> out(x.size());
+  RowBatch batch{};
+  batch.x = {x.data(), row_bytes, dtype == 0};
+  batch.out = {out.data(), row_bytes, dtype == 0};
+  batch.weight = batch.cos = batch.sin = {table.data(), 0, true};
+  batch.rows = rows;
+  batch.width = width;
+  batch.epsilon = 1e-5f;
+  batch.normalises = batch.centres = true;
+  batch.interleaved = std::atoi(argv[4]);
+  (dtype == 1 ? tested_kernels.rows_with_float16 : tested_kernels.rows_with_bfloat16)(batch);
+  std::fwrite(out.data(), 1, out.size(), stdout);
+}
 
-int main(int, char** argv) {
+void run_attention(char** argv) {
   const int dtype = std::atoi(argv[1]), queries = std::atoi(argv[2]), keys = std::atoi(argv[3]),
             dim = std::atoi(argv[4]);
   const AttentionKernel& kernel = tested_kernels.attention[dtype];
@@ -69,3 +88,7 @@ int main(int, char** argv) {
   std::fwrite(lse.data(), sizeof(float), lse.size(), stdout);
   std::fwrite(out.data(), 1, out.size(), stdout);
 }
+
+}  // namespace
+
+int main(int, char** argv) { (std::strcmp(argv[1], "rows") == 0 ? run_layers : run_attention)(argv + 1); }

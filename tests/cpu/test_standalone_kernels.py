@@ -1,5 +1,7 @@
 """The kernels that this machine cannot run as shipped, and all of them under a sanitizer."""
 
+import itertools
+import os
 import platform
 import subprocess
 
@@ -9,6 +11,8 @@ import torch
 from mindiesd._native.loader import native
 from mindiesd.testing.attention import RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
+from mindiesd.testing.record import Draw, assert_accurate
+from mindiesd.testing.rotary import rotate
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
 
@@ -16,21 +20,41 @@ AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
 SHAPES = [(130, 261, 128, None), (5, 1, 1, None), (33, 129, 255, -0.1), (64, 7, 42, 0.0), (17, 300, 64, 1e6)]
 
 
+def run_harness(command, settings, *inputs):
+    stdin = b"".join(x.view(torch.uint8).numpy().tobytes() for x in inputs)
+    environment = {"ASAN_OPTIONS": "detect_leaks=0", "PATH": os.environ["PATH"]}
+    result = subprocess.run(
+        [*command, *map(str, settings)], input=stdin, stdout=subprocess.PIPE, env=environment, check=True
+    )
+    return torch.frombuffer(bytearray(result.stdout), dtype=torch.uint8)
+
+
+def check_attention(command, dtype):
+    def call(query, key, value, scale, **_):
+        settings = ("attention", DTYPES.index(dtype), len(query), len(key), query.shape[2], scale)
+        data = run_harness(command, settings, query, key, value)
+        lse, out = data[: 4 * len(query)], data[4 * len(query) :]
+        return out.view(dtype).view(query.shape), lse.view(torch.float32)[:, None]
+
+    for queries, keys, size, scale in SHAPES:
+        case = AttentionCase((queries,), (keys,), heads=1, kv_heads=1, head_size=size, density=1, scale=scale)
+        check_against_reference(RAINFUSION, case.with_tables(dtype), "cpu", call)
+
+
+def check_layers(command, dtype):
+    for width, mode in itertools.product((6, 128, 302), (0, 1)):
+        x, table = Draw(dtype)(5, width), Draw(torch.float32)(width)
+        out = run_harness(command, ("rows", DTYPES.index(dtype), 5, width, mode), x, table).view(dtype).view(x.shape)
+        exact, plain = (
+            rotate(torch.nn.functional.layer_norm(x.to(t), [width], t), t, t, mode) for t in (table.double(), table)
+        )
+        assert_accurate(out, exact, plain.to(dtype))
+
+
 def check_harness(*command):
-    for dtype_index, dtype in enumerate(DTYPES):
-        for queries, keys, size, scale in SHAPES:
-            case = AttentionCase((queries,), (keys,), heads=1, kv_heads=1, head_size=size, density=1, scale=scale)
-
-            def call(query, key, value, scale, settings=(dtype_index, queries, keys, size), **_):
-                stdin = b"".join(x.view(torch.uint8).numpy().tobytes() for x in (query, key, value))
-                words = [*command, *map(str, settings), str(scale)]
-                environment = {"ASAN_OPTIONS": "detect_leaks=0", "PATH": "/usr/bin:/bin"}
-                stdout = subprocess.run(words, input=stdin, stdout=subprocess.PIPE, env=environment, check=True).stdout
-                data = torch.frombuffer(bytearray(stdout), dtype=torch.uint8)
-                lse, out = data[: 4 * len(query)], data[4 * len(query) :]
-                return out.view(query.dtype).view(query.shape), lse.view(torch.float32)[:, None]
-
-            check_against_reference(RAINFUSION, case.with_tables(dtype), "cpu", call)
+    for dtype in DTYPES:
+        check_attention(command, dtype)
+        check_layers(command, dtype)
 
 
 def test_the_other_architecture_under_qemu(tmp_path):
@@ -49,6 +73,6 @@ def test_the_other_architecture_under_qemu(tmp_path):
 def test_under_the_address_sanitizer(flags, tmp_path):
     if flags and "avx512" not in native.facts.instruction_sets():
         pytest.skip("this CPU has no AVX-512")
-    options = ["-std=c++20", "-O1", "-fsanitize=address", f"-I{ROOT / 'csrc'}", *flags]
+    options = ["-std=c++20", "-O0", "-fsanitize=address", f"-I{ROOT / 'csrc'}", *flags]
     run("g++", *options, ROOT / "tests/cpu/harness.cpp", "-o", tmp_path / "harness")
     check_harness(tmp_path / "harness")
