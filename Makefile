@@ -8,14 +8,14 @@ SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or la
   or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-export PATH := $(BIN):$(PATH)
 # Without CANN, torch_npu would break `import torch`.
 export TORCH_DEVICE_BACKEND_AUTOLOAD := 0
 
 .PHONY: test test-device sanitize-cuda lint format demo install cross-tools
 
 test: lint install cross-tools
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	PATH="$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
+	  $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 # For a machine with a GPU or an NPU. It uses the torch that $(PYTHON) already has, and needs no network.
 test-device:

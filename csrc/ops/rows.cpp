@@ -88,6 +88,7 @@ void run_with_aten(const RowProgram& program) {
     const at::Tensor mean = y.mean(-1, /*keepdim=*/true);
     if (program.mean.defined()) program.mean.copy_(mean);
     y = y.sub(mean);
+    y = y.sub(y.mean(-1, /*keepdim=*/true));  // what rounding left of a large mean
   }
   if (program.norm != Norm::kNone) {
     const at::Tensor rstd = y.square().mean(-1, /*keepdim=*/true).add(program.epsilon).rsqrt();

@@ -69,7 +69,7 @@ assert torch.ops.mindiesd.rainfusionattention(**tables)[0].isfinite().all()
 from mindiesd.testing.rotary import RECORDS
 from tests.helpers import check_against_reference
 check_against_reference(RECORDS[1], RECORDS[1].samples[1].make(torch.float16), "npu")
-assert cann.Controls().state()["arguments"]["operator"] != "aclnnNormRopeConcat"
 cann.Controls().assert_no_leaks()
 """
-    run_python(PRELUDE + code, env=cann.environment(cann.build(tmp_path, "OLD_CANN")), cwd=ROOT)
+    result = run_python(PRELUDE + code, env=cann.environment(cann.build(tmp_path, "OLD_CANN")), cwd=ROOT)
+    assert "composing norm_rope_concat from other operators" in result.stderr
