@@ -27,7 +27,7 @@ def architecture(device: torch.device) -> int:
 
 
 def choose_tiling(major: int, item_bytes: int, channels: int) -> Tiling:
-    """Measured on an H100. Elsewhere the tiles fit the 99 KiB of shared memory that every later GPU has."""
+    """Only 16-bit heads of 128 were timed, on an H200. Other GPUs' tiles fit the 99 KiB of shared memory all have."""
     if item_bytes == 4:
         return Tiling(64, 32, 4, 2) if channels <= 64 else Tiling(32, 32 if channels == 128 else 16, 4, 2)
     if channels > 128:
