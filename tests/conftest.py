@@ -5,6 +5,7 @@ marked `npu` again in child processes.
 """
 
 import os
+import sys
 
 import mindiesd._native.loader
 
@@ -22,6 +23,9 @@ hypothesis.settings.load_profile("seeded")
 
 HAS_NPU = mindiesd._native.loader.native.npu_problem is None and torch.npu.is_available()
 PRESENT = {"cpu": True, "cuda": torch.cuda.is_available(), "npu": HAS_NPU}
+
+if mindiesd._native.loader.native.npu_problem:
+    sys.modules["torch_npu"] = None  # diffusers imports it whenever it is installed, which fails without CANN
 
 if cann.in_use():
     from .cann import host_aten

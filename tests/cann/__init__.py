@@ -1,7 +1,7 @@
 """Builds the stand-in for CANN, and lets a process that runs on it look inside."""
 
 import ctypes
-import importlib.util
+import importlib.metadata
 import json
 import os
 import re
@@ -12,11 +12,13 @@ HERE = Path(__file__).parent
 LIBRARIES = ("hccl", "ascendcl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "nnopbase", "opapi")
 
 
+def torch_npu_folder():
+    return Path(importlib.metadata.distribution("torch_npu").locate_file("torch_npu"))
+
+
 def _unimplemented_functions():
     """Weak definitions of all that torch_npu links to, which fail loudly unless the stand-in has its own."""
-    spec = importlib.util.find_spec("torch_npu")
-    assert spec is not None, "the NPU tests need torch_npu: run `make test`"
-    root = Path(spec.origin).parent
+    root = torch_npu_folder()
     binaries = [*root.glob("_C.*.so"), *root.glob("lib/*.so")]
     listing = subprocess.run(["nm", "-D", "--undefined-only", *binaries], capture_output=True, text=True, check=True)
     names = sorted(set(re.findall(r"U ((?:acl|rt|Msprof|Hccl)\w+)$", listing.stdout, re.MULTILINE)))

@@ -1,10 +1,10 @@
 """EXEC_NPU_CMD must not compile with arguments that the C prototype does not take."""
 
-import importlib.util
 from pathlib import Path
 
 import torch
 
+from .. import cann
 from ..helpers import ROOT, run
 
 ARGUMENTS = 't, t, t, t, t, a, nullptr, a, a, nullptr, "TND", "TND", n, n, 1.0, n, n, t, nullptr'
@@ -22,7 +22,7 @@ def test_wrong_arguments_do_not_compile():
         f"void f{i}(at::Tensor t, at::IntArrayRef a, int64_t n) {{ EXEC_NPU_CMD(aclnnRainFusionAttention, {call}); }}"
         for i, call in enumerate(CALLS)
     ]
-    acl = Path(importlib.util.find_spec("torch_npu").origin).parent / "include/third_party/acl/inc"
+    acl = cann.torch_npu_folder() / "include/third_party/acl/inc"
     includes = [f"-I{path}" for path in (ROOT / "csrc", Path(torch.__file__).parent / "include", acl)]
     source = "\n".join(['#include "npu/exec.h"', *lines])
     command = ["env", "LC_ALL=C", "g++", "-std=c++20", "-fsyntax-only", *includes, "-xc++", "-"]
