@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import logging
 import os
 import tempfile
 from pathlib import Path
 
+from ..utils.log import logger
 from . import stamp
 from .target import Target
 
@@ -34,7 +34,7 @@ def _build_once(output: Path, work: Path | None, target: Target, wanted: stamp.S
         with FileLock(output.with_suffix(".lock")):
             # Another process may have built it while this one waited.
             if stamp.mismatch(output, wanted) is not None:
-                logging.getLogger("mindiesd").warning("mindiesd: %s. Building once into %s ...", reason, output)
+                logger.warning("%s. Building once into %s ...", reason, output)
                 with tempfile.TemporaryDirectory() as temporary:
                     build(SOURCES, target, work or Path(temporary), output)
     except OSError as error:
