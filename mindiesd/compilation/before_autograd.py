@@ -1,0 +1,38 @@
+"""Edits to Dynamo's graph, which come before gradients are derived from it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._inductor.pattern_matcher import CallFunction, KeywordArg, is_match
+from torch.fx import GraphModule, Node
+
+from .policy import Policy
+from .shapes import DEVICES, FLOATS, Value
+
+_TANH_GELU = CallFunction(F.gelu, KeywordArg("x"), approximate="tanh")
+
+
+def _example(argument: Any) -> Any:
+    return argument.meta.get("example_value") if isinstance(argument, Node) else None
+
+
+def fix_epsilons(module: GraphModule) -> None:
+    """With dynamic shapes Dynamo passes a module's floats in as tensors, and our operators need a constant."""
+    for node in module.graph.nodes:
+        names = {getattr(x.target, "__name__", x.target) for x in node.all_input_nodes}
+        if names & {"mean", "var"}:
+            for number in map(_example, node.all_input_nodes):
+                if isinstance(number, torch.SymFloat) and number.node.has_hint():
+                    float(number)  # guards on the value
+
+
+def use_fast_gelu(module: GraphModule, policy: Policy) -> None:
+    """It is another function, so it must bring its own gradient."""
+    for node in module.graph.find_nodes(op="call_function", target=F.gelu):
+        value = Value.of(_example(node))
+        if value is None or value.dtype not in FLOATS or value.device.type not in DEVICES:
+            continue
+        if "approximate" in node.kwargs and is_match(_TANH_GELU.match(node)) and policy.accepts("fast_gelu", value):
+            node.target, node.kwargs = torch.ops.mindiesd.fast_gelu.default, {}
+    module.recompile()

@@ -1,0 +1,277 @@
+"""Each spelling that models use, and subgraphs that only look like one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from mindiesd.compilation import MindieSDBackend
+from mindiesd.testing.record import Draw
+
+from ..helpers import DTYPES
+from .checks import check
+
+pytestmark = pytest.mark.usefixtures("graphs")
+F32 = torch.float32
+
+
+def wide(x):
+    return x.to(torch.promote_types(x.dtype, F32))
+
+
+def rms(x, eps=1e-6, axis=-1):
+    return x * torch.rsqrt(wide(x).pow(2).mean(axis, keepdim=True) + eps)
+
+
+def layer_norm(x, *parameters):
+    return F.layer_norm(x, x.shape[-1:], *parameters, eps=1e-3)
+
+
+def pairs(x):
+    return x.unflatten(-1, (-1, 2)).unbind(-1)
+
+
+def interleaved(x, cos, sin):
+    even, odd = pairs(x)
+    return (wide(x) * cos + wide(torch.stack([-odd, even], -1).flatten(-2)) * sin).to(x.dtype)
+
+
+def halves(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return cos * x + sin * torch.cat([-high, low], -1)
+
+
+def sliced_halves(x, cos, sin):
+    half = x.shape[-1] // 2
+    return torch.cat([-x[..., half:], x[..., :half]], -1) * sin + x * cos
+
+
+def into_slices(x, cos, sin, sign=1):
+    (even, odd), cos, sin, out = pairs(x), cos[..., 0::2], sin[..., 1::2], torch.empty_like(x)
+    out[..., 0::2] = even * cos - odd * sin
+    out[..., 1::2] = even * sin + odd * cos if sign > 0 else even * sin - odd * cos
+    return out
+
+
+def half_width_tables(x, cos, sin):
+    (low, high), cos, sin = x.unflatten(-1, (2, -1)).unbind(-2), cos[..., :8], sin[..., :8]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).type_as(x)
+
+
+def as_complex(x, cos, sin):
+    table = torch.complex(wide(cos[..., :8]), wide(sin[..., :8]))
+    return torch.view_as_real(torch.view_as_complex(wide(x).unflatten(-1, (-1, 2))) * table).flatten(-2).type_as(x)
+
+
+def joint(x, w, cos, sin, axis=1, key_eps=1e-6):
+    """Grouped heads: the keys have two of the queries' four."""
+    q, k, v = x.repeat(1, 1, 3, 1)[:, :, :8].split([4, 2, 2], 2)
+    q, k = (
+        torch.cat([(rms(part, eps) * w).to(x.dtype) for part in y.split([2, 3], 1)], axis)
+        for y, eps in ((q, 1e-6), (k, key_eps))
+    )
+    v = torch.cat([v[:, 3:] * 2, v[:, :3]], axis)
+    return [interleaved(q, cos, sin), interleaved(k, cos, sin), v]
+
+
+def rotary(d):
+    return d(2, 5, 3, 16), d(5, 1, 16, dtype=F32), d(5, 1, 16, dtype=F32)
+
+
+def normed(d):
+    return d(2, 5, 24), d(24)
+
+
+def modulated(d):
+    return d(2, 5, 24), d(2, 24), d(2, 1, 24, dtype=F32)
+
+
+def gated(d):
+    return d(2, 5, 24), d(2, 5, 24), d(2, 1, 24, dtype=F32)
+
+
+def two_streams(d):
+    return d(2, 5, 3, 16), d(16), *rotary(d)[1:]
+
+
+SPELLINGS = {
+    "rms_norm": [
+        (normed, lambda x, w: F.rms_norm(x, (24,), w, 0.5)),
+        (normed, lambda x, w: w * rms(x, 1e-5).to(x.dtype)),
+        (normed, lambda x, w: rms(x.clone().view(x.shape), 0.25).to(x.dtype).contiguous() * wide(w)),
+        (normed, lambda x, w: (wide(x) / ((wide(x) * wide(x)).mean(2, True) + 1e-3).sqrt()).type_as(x)),
+        (normed, lambda x, w: rms(x.transpose(0, 1)).type_as(x) * (1 + w)),
+        (normed, lambda x, w: rms(x.mT).type_as(x)),
+    ],
+    "adaln": [
+        (modulated, lambda x, a, b: layer_norm(x) * (1 + a[:, None]) + b),
+        (modulated, lambda x, a, b: (b + (1 + a)[:, None] * layer_norm(wide(x))).type_as(x)),
+        (modulated, lambda x, a, b: layer_norm(x, a[0], a[1]) * (x + 1) + x),
+        (modulated, lambda x, a, b: torch.addcmul(a[0], layer_norm(x), 1 + a[1])),
+    ],
+    "rope": [
+        *((rotary, f) for f in (interleaved, halves, sliced_halves, into_slices, half_width_tables, as_complex)),
+        (rotary, lambda x, cos, sin: interleaved(x.transpose(1, 2), cos[:, 0], sin[:, 0]).contiguous()),
+        (rotary, lambda x, cos, sin: torch.cat([halves(x[..., :12], cos[..., :12], sin[..., 4:]), x[..., 12:]], -1)),
+    ],
+    "residual_gate_add": [
+        (gated, lambda x, y, gate: (wide(x) + y * gate).type_as(x)),
+        (gated, lambda x, y, gate: gate[0, 0] * y + x),
+        (gated, lambda x, y, gate: x.mT.contiguous().mT + y * y.flip(0)),
+    ],
+    "norm_rope_concat": [(two_streams, joint)],
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_spelling_is_fused(name, dtype, device):
+    """In one graph, because each compilation has a fixed cost."""
+    draw, cases = Draw(dtype), SPELLINGS[name]
+    arguments = [make(draw) for make, _ in cases]
+
+    def all_of_them(*each):
+        return [function(*given) for (_, function), given in zip(cases, each, strict=True)]
+
+    assert check(all_of_them, arguments, device, dynamic=dtype == torch.float16) == {name: len(cases)}
+
+
+def variance_is_used(x, w):
+    variance = x.pow(2).mean(-1, keepdim=True)
+    return x * torch.rsqrt(variance + 1e-6) * w, variance
+
+
+def norm_is_used(x, a, b):
+    y = layer_norm(x)
+    return y * (1 + a[:, None]) + b, y
+
+
+def rotation_is_used(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    rotated = torch.cat([-high, low], -1)
+    return x * cos + rotated * sin, rotated
+
+
+def mixed_pairings(x, cos, sin):
+    even, odd = pairs(x)
+    return x * cos + torch.cat([-odd, even], -1) * sin
+
+
+def wrong_sign(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([high, -low], -1) * sin
+
+
+def rotates_heads(x, cos, sin):
+    low, high = x[:, :, :2].chunk(2, 2)
+    return x[:, :, :2] * cos + torch.cat([-high, low], 2) * sin
+
+
+def quantised_inside(x, w):
+    return x * torch.rsqrt(x.pow(2).to(torch.int32).to(x.dtype).mean(-1, keepdim=True) + 1.0)
+
+
+def query_is_used_early(x, w, cos, sin):
+    q, k = (torch.cat([rms(part) for part in y.split([2, 3], 1)], 1) for y in (x, x.flip(0)))
+    q = interleaved(q, cos, sin)
+    return q, interleaved(k, cos, sin), torch.cat([q[:, 3:], q[:, :3]], 1)
+
+
+NEAR_MISSES = {
+    "rms_norm": [
+        (normed, lambda x, w: rms(x, axis=1) * w),
+        (normed, lambda x, w: rms(x, axis=(1, 2))),
+        (normed, lambda x, w: rms(x, -1e-3)),
+        (normed, lambda x, w: rms(x.double()).float()),
+        (normed, lambda x, w: rms(x[:, :0])),
+        (normed, lambda x, w: x.flip(0) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+        (normed, lambda x, w: x[0, :, :5] * torch.rsqrt(x[0, :, :5].pow(2).mean(-1) + 1e-6)),
+        (normed, lambda x, w: x * torch.rsqrt(torch.add(x.pow(2).mean(-1, keepdim=True), 0.5, alpha=3))),
+        (normed, variance_is_used),
+        (normed, quantised_inside),
+    ],
+    "adaln": [
+        (modulated, lambda x, a, b: F.layer_norm(x, (5, 24)) * (1 + a[:, None]) + b),
+        (modulated, lambda x, a, b: layer_norm(x) * (2 + a[:, None]) + b),
+        (modulated, lambda x, a, b: layer_norm(x) * (1 + a[:, None]) - b),
+        (modulated, lambda x, a, b: layer_norm(x) * (1 + x[..., :1]) + b),
+        (modulated, lambda x, a, b: layer_norm(x[:1]) * (1 + a[:, None]) + b),
+        (modulated, lambda x, a, b: (x - x.mean(-1, True)) * (x.var(-1, keepdim=True) + 0.1).rsqrt() * (1 + b) + b),
+        (modulated, norm_is_used),
+    ],
+    "rope": [
+        *((rotary, f) for f in (rotation_is_used, mixed_pairings, wrong_sign, rotates_heads)),
+        (rotary, lambda x, cos, sin: into_slices(x, cos, sin, sign=-1)),
+        (rotary, lambda x, cos, sin: halves(x, cos[..., :1], sin[..., :1])),
+        (rotary, lambda x, cos, sin: halves(x, cos, sin[0])),
+        (rotary, lambda x, cos, sin: halves(x[:, :1], cos, sin)),
+    ],
+    "residual_gate_add": [
+        (gated, lambda x, y, gate: x[:1] + y * gate),
+        (gated, lambda x, y, gate: x + y[:1] * gate),
+        (gated, lambda x, y, gate: x.long() + y * gate),
+        (gated, lambda x, y, gate: (lambda product: (x + product, product))(y * gate)),
+    ],
+    "norm_rope_concat": [
+        (two_streams, lambda *arguments: joint(*arguments, key_eps=0.5)),
+        (two_streams, query_is_used_early),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_are_left_and_stay_correct(name, device):
+    draw, cases = Draw(F32), NEAR_MISSES[name]
+
+    def all_of_them(*each):
+        return [function(*given) for (_, function), given in zip(cases, each, strict=True)]
+
+    assert name not in check(all_of_them, [make(draw) for make, _ in cases], device)
+
+
+def test_a_weight_along_another_axis_stays_outside():
+    x, w = torch.randn(4, 4), torch.randn(4, 1)
+    assert check(lambda x, w: rms(x) * w, (x, w)) == {"rms_norm": 1}
+
+
+def test_an_input_that_is_written_afterwards(device):
+    def update(x, y, gate):
+        result = x + y * gate
+        y.mul_(2)
+        return result, y + 1
+
+    assert check(update, gated(Draw(F32)), device) == {"residual_gate_add": 1}
+
+
+def test_what_reads_strides_sees_eagers():
+    def by_strides(x, w):
+        return rms(x.mT).as_strided((4, 7), (3, 1)) + 0
+
+    assert check(by_strides, normed(Draw(F32))) == {"rms_norm": 1}
+
+
+def test_one_dynamic_graph_serves_other_sizes():
+    backend, draw = MindieSDBackend(force=True), Draw(torch.bfloat16)
+    for tokens in (5, 9, 40):
+        arguments = draw(2, tokens, 3, 16), draw(tokens, 1, 16, dtype=F32), draw(tokens, 1, 16, dtype=F32)
+        assert check(into_slices, arguments, dynamic=True, backend=backend) == {"rope": 1}
+
+
+@pytest.mark.npu
+@pytest.mark.parametrize("cast", ["npu.npu_dtype_cast", "npu._npu_dtype_cast", "aten._to_copy"])
+def test_each_spelling_of_a_cast(cast):
+    """torch 2.6, 2.7 to 2.8, and 2.9 on. Had a cast been left, the traced operator would have met the stand-in."""
+    namespace, name = cast.split(".")
+    operator = getattr(getattr(torch.ops, namespace), name).default
+
+    def to(x, dtype):
+        if x.device.type == "cpu":
+            return x if x.dtype == torch.float64 else x.to(dtype)
+        return operator(x, dtype=dtype)
+
+    def norm_and_rotate(x, cos, sin):
+        y = to(x, F32)
+        y = to(y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-6), x.dtype)
+        even, odd = pairs(y)
+        return to(to(y, F32) * cos + to(torch.stack([-odd, even], -1).flatten(-2), F32) * sin, x.dtype)
+
+    assert check(norm_and_rotate, rotary(Draw(torch.bfloat16)), "npu") == {"rms_norm": 1, "rope": 1}
