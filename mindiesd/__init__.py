@@ -4,6 +4,7 @@
 from ._native import loader as _loader  # noqa: F401
 
 # isort: split
+from . import probe
 from .cache_agent import CacheAgent, CacheConfig
 from .layers import (
     Linear,
@@ -33,6 +34,7 @@ __all__ = [
     "fast_layernorm",
     "get_activation_layer",
     "layernorm_scale_shift",
+    "probe",
     "rain_fusion_attention",
     "rotary_position_embedding",
     "sparse_attention",

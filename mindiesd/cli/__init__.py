@@ -2,10 +2,12 @@
 
 import typer
 
+from .compare import compare
 from .info import info
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(info)
+app.command()(compare)
 
 
 @app.callback()

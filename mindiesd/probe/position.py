@@ -1,0 +1,56 @@
+"""Where in the model, and in which step, the program is."""
+
+import bisect
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+Frame = tuple[str | None, int]  # a module's path, and how often this step had called it before
+_OUTSIDE: Frame = (None, 0)
+
+
+def in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
+class Position:
+    def __init__(self, model: torch.nn.Module) -> None:
+        # torch.compile's wrapper drops out, so that a compiled model has the paths of a plain one.
+        self.paths = {
+            id(module): ".".join(part for part in path.split(".") if part != "_orig_mod")
+            for path, module in model.named_modules()
+            if "_orig_mod" not in module._modules
+        }
+        self._model = model  # keeps those ids taken
+        self.step = 0
+        self._repeats: Counter[str] = Counter()
+        self._stack = [_OUTSIDE]
+        # Autograd numbers its nodes as it makes them, which tells the module that a backward operator belongs to.
+        self._owners = [(0, _OUTSIDE)]
+
+    @property
+    def frame(self) -> Frame:
+        if len(self._stack) > 1 or not in_backward():
+            return self._stack[-1]
+        node = torch._C._current_autograd_node()._sequence_nr()
+        return self._owners[bisect.bisect_right(self._owners, node, key=lambda owner: owner[0]) - 1][1]
+
+    def _note_owner(self) -> None:
+        if not in_backward():
+            self._owners.append((torch._C._autograd._get_sequence_nr(), self._stack[-1]))
+
+    @contextlib.contextmanager
+    def inside(self, path: str) -> Iterator[None]:
+        if path == "" and self._repeats[path] and len(self._stack) == 1 and not in_backward():
+            self.step += 1
+            self._repeats.clear()
+        self._stack.append((path, self._repeats[path]))
+        self._repeats[path] += 1
+        self._note_owner()
+        try:
+            yield
+        finally:
+            self._stack.pop()
+            self._note_owner()
