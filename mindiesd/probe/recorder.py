@@ -37,6 +37,7 @@ _ALLOCATES = re.compile(r"aten::(_|new_)?empty")
 _COPIES = re.compile(r"aten::(_to_copy|clone|_unsafe_view)$")
 _IGNORES_VALUES = re.compile(r"aten::(new_|.*_like$)|.*(barrier_?|wait_tensor|_wrap_tensor_autograd)$")
 _WRITES_SOME = re.compile(r"aten::_?(index|scatter|masked|put).*_$")
+_SCRATCH = re.compile(r"(workspace|reserve|philox_seed|philox_offset|rng_state|unused)$")
 _PLAIN = (bool, int, float, complex, str, type(None))
 _one_at_a_time = threading.Lock()
 
@@ -67,10 +68,16 @@ def _is_plain(value: Any) -> bool:
 
 
 @functools.cache
-def _not_computed_on_npu(name: str) -> tuple[int, ...]:
-    from ..testing import RECORDS
+def _scratch_outputs(op: OpOverload, on_npu: bool) -> list[str]:
+    """The results that a kernel leaves wholly or partly uncomputed."""
+    name = op._schema.name
+    if on_npu and op.namespace in ("mindie", "mindiesd"):
+        from ..testing import RECORDS
 
-    return next((each.nan_on_npu for each in RECORDS if name in each.operators), ())
+        return [str(index) for each in RECORDS if name in each.operators for index in each.nan_on_npu]
+    if name in ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn"):  # their schemas do not name the workspace
+        return ["3"]
+    return [str(index) for index, each in enumerate(op._schema.returns) if _SCRATCH.match(each.name)]
 
 
 @dataclasses.dataclass
@@ -169,7 +176,9 @@ class _Recorder:
             # On an accelerator wait() only orders the streams, so use is the one sign of a wait made in C++.
             self.in_flight.settle(*(tensor for tensor in read.values() if not tensor.is_cpu))
             # What is computed with counts as filled: a kernel that torch does not see, such as Triton's, may have.
-            self._uninitialised.fill(*(tensor for key, tensor in read.items() if key not in written))
+            self._uninitialised.fill(
+                *(tensor for key, tensor in read.items() if not (key in written or _SCRATCH.match(key)))
+            )
             draft = self._begin(kind, op.name(), arguments)
             size_before = args[0].numel() if name.startswith("aten::resize") else None
         result = run_operator(op, args, kwargs)
@@ -181,10 +190,10 @@ class _Recorder:
                 self._uninitialised.add(*outputs.values())
             elif moves and inputs:
                 self._uninitialised.pass_on(next(iter(inputs.values())), *new.values())
-            elif op.namespace in ("mindie", "mindiesd") and any(x.device.type == "npu" for x in new.values()):
-                self._uninitialised.add(*(new[str(index)] for index in _not_computed_on_npu(name)))
             elif not _WRITES_SOME.match(name):
                 self._uninitialised.fill(*written.values())
+            scratch = _scratch_outputs(op, any(tensor.device.type == "npu" for tensor in new.values()))
+            self._uninitialised.add(*(tensor for key, tensor in new.items() if key in scratch))
             if name.endswith("wait_tensor"):
                 self.in_flight.settle(args[0])
             if kind == "collective" and read and outputs:

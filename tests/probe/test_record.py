@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import mindiesd
@@ -122,8 +123,9 @@ PROGRAMS = {
     "autocast": lambda: _autocast(torch.no_grad),
     "autocast_in_inference_mode": lambda: _autocast(torch.inference_mode),
     "per_sample_gradients": _per_sample_gradients,
-    "cond": _cond,
 }
+if hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+    PROGRAMS["cond"] = _cond
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -198,6 +200,14 @@ def test_uninitialised_memory_is_read_only_once_filled(tmp_path):
     outputs = calls(tmp_path, "Apply")[0]["outputs"].values()
     assert [each["unread"] or each["statistics"]["mean"] for each in outputs] == [1, *["uninitialised"] * 2, -5, 5]
     assert calls(tmp_path, "aten::t")[0]["outputs"]["0"]["unread"] == "uninitialised"
+
+
+def test_a_kernels_workspace_is_not_read(tmp_path):
+    model = torch.nn.LSTM(16, 4)
+    with probe.record(model, tmp_path):
+        model(sample())[0].sum().backward()
+    workspaces = [call["inputs"]["workspace"] for call in calls(tmp_path) if "workspace" in call["inputs"]]
+    assert [each["unread"] for each in workspaces] == ["uninitialised"] * torch.backends.mkldnn.is_available()
 
 
 def test_our_operators_agree_with_the_cpu(device, tmp_path):
