@@ -7,9 +7,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import mindiesd
+from mindiesd.bench.activations import (
+    GRID,
+    HEAD_SIZE,
+    HEADS,
+    MODEL,
+    Layer,
+    photograph,
+    rainfusion,
+    real_layers,
+    relative_error,
+)
+from mindiesd.bench.race import Unavailable
 from mindiesd.rainfusion.attention import blocks_to_keep
 from mindiesd.rainfusion.geometry import Clip, Geometry
 
@@ -17,42 +27,7 @@ from mindiesd.rainfusion.geometry import Clip, Geometry
 import torch
 from torch import Tensor
 
-MODEL = "facebook/dinov2-small"
-PIXELS, GRID, HEADS, HEAD_SIZE, BLOCK = 896, 64, 6, 64, 128
-SPARSITIES = (0.5, 0.7, 0.8, 0.9)
-Layer = tuple[Tensor, ...]  # Q, K and V, each [1, heads, 1 + GRID * GRID, head size]
-
-
-def photograph() -> Tensor:
-    from skimage import data
-
-    image = torch.from_numpy(data.astronaut()).permute(2, 0, 1)[None] / 255
-    return torch.nn.functional.interpolate(image, size=PIXELS, mode="bicubic").clamp(0, 1)
-
-
-def real_layers(image: Tensor) -> list[Layer]:
-    # transformers imports torch_npu whenever it is installed, and fails with it where CANN is absent.
-    sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
-    from transformers import AutoModel
-
-    try:
-        model = AutoModel.from_pretrained(MODEL).eval()
-    except OSError as error:
-        sys.exit(
-            f"Could not download {MODEL}; is there a network? ({str(error).splitlines()[0]})\n"
-            "To run on synthetic input instead: make demo ARGS=--synthetic"
-        )
-    projections: dict[str, list[Tensor]] = {"q": [], "k": [], "v": []}
-
-    def record(kind: str, module: Any, inputs: Any, output: Tensor) -> None:
-        projections[kind].append(output.unflatten(-1, (HEADS, HEAD_SIZE)).transpose(1, 2))
-
-    for name, module in model.named_modules():
-        if name.endswith((".query", ".key", ".value", ".q_proj", ".k_proj", ".v_proj")):
-            module.register_forward_hook(partial(record, name.rsplit(".", 1)[1][0]))
-    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    model((image - mean) / deviation)
-    return list(zip(*(projections[kind][::2] for kind in "qkv"), strict=True))
+BLOCK, SPARSITIES = 128, (0.5, 0.7, 0.8, 0.9)
 
 
 def synthetic_layers() -> list[Layer]:
@@ -62,19 +37,6 @@ def synthetic_layers() -> list[Layer]:
     tokens = torch.nn.functional.pad(fields.flatten(2), (1, 0)).mT.contiguous()
     features, values = tokens.view(2, 1, HEADS, -1, HEAD_SIZE)
     return [(features, features, values)]
-
-
-def rainfusion(q: Tensor, k: Tensor, v: Tensor, sparsity: float) -> Tensor:
-    return mindiesd.sparse_attention(
-        q,
-        k,
-        v,
-        sparse_type="rf_v2",
-        sparsity=sparsity,
-        txt_len=1,  # the class token
-        latent_shape_q=(1, GRID, GRID),
-        protect_first_frame=False,  # an image is all first frame
-    )
 
 
 def timed(attention: Callable[..., Tensor], layer: Layer) -> tuple[Tensor, float]:
@@ -94,7 +56,7 @@ def print_comparison(layers: list[Layer]) -> None:
     for sparsity in (0, *SPARSITIES):
         sparse = [timed(partial(rainfusion, sparsity=sparsity), layer) for layer in layers]
         seconds = statistics.mean(seconds for _, seconds in sparse)
-        errors = [(a - b).norm().item() / b.norm().item() for (a, _), (b, _) in zip(sparse, dense, strict=True)]
+        errors = [relative_error(a, b) for (a, _), (b, _) in zip(sparse, dense, strict=True)]
         print(f"{sparsity:10.1f} {seconds * 1e3:9.1f} {dense_seconds / seconds:8.2f}x {statistics.mean(errors):15.3f}")
 
 
@@ -131,8 +93,11 @@ def main() -> None:
     parser.add_argument("--synthetic", action="store_true", help="use random fields, which needs no network")
     parser.add_argument("--picture", type=Path, default=Path("build/selected_blocks.png"))
     options = parser.parse_args()
-    image = None if options.synthetic else photograph()
-    layers = synthetic_layers() if image is None else real_layers(image)
+    try:
+        image = None if options.synthetic else photograph("astronaut")
+        layers = synthetic_layers() if image is None else real_layers(image)
+    except Unavailable as error:
+        sys.exit(f"{error}\nTo run on synthetic input instead: make demo ARGS=--synthetic")
     source = "Synthetic input" if image is None else f"Every second layer of {MODEL}"
     print(f"{source}: {1 + GRID * GRID} tokens, {HEADS} heads of {HEAD_SIZE}, float32 on the CPU")
     print_comparison(layers)

@@ -6,27 +6,14 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mindiesd.testing.record import assert_accurate, find_operator, to_device
+from mindiesd.testing.accuracy import judge
 
 ROOT = Path(__file__).parents[1]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def check_against_reference(record, arguments, device, call=None):
-    """Runs the record's operator, or `call`, on a copy of the CPU arguments, and judges every output."""
-    dtype = next(value.dtype for value in arguments.values() if isinstance(value, torch.Tensor))
-    results = as_tuple((call or find_operator(record.operators[0]))(**to_device(arguments, device)))
-    exact, plain = (record.reference(arguments, precision) for precision in (torch.float64, dtype))
-    assert len(results) == len(exact)
-    for index, result in enumerate(results):
-        assert result.is_contiguous()
-        assert result.dtype == plain[index].dtype
-        assert result.device.type == torch.device(device).type
-        if result.device.type == "npu" and index in record.nan_on_npu:
-            assert result.shape == exact[index].shape
-            assert result.isnan().all()
-        else:
-            assert_accurate(result, exact[index], plain[index], dtype if record.rounds_as_input else None)
+    judge(record, arguments, device, call).check()
 
 
 def as_tuple(results):

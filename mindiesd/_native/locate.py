@@ -16,10 +16,13 @@ PREBUILT = _HERE / "prebuilt"
 SOURCES = _HERE / "source" if (_HERE / "source").is_dir() else _HERE.parents[1]
 
 
-def _cache_folder(kind: str, key: object) -> Path:
+def cache_root() -> Path:
     user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = Path(os.environ.get("MINDIESD_CACHE_DIR") or Path(user_cache, "mindiesd")).absolute()
-    return root / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}"
+    return Path(os.environ.get("MINDIESD_CACHE_DIR") or Path(user_cache, "mindiesd")).absolute()
+
+
+def _cache_folder(kind: str, key: object) -> Path:
+    return cache_root() / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]}"
 
 
 def _build_once(output: Path, work: Path | None, target: Target, wanted: stamp.Stamp, reason: str) -> Path:

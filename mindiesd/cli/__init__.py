@@ -2,12 +2,15 @@
 
 import typer
 
+from .bench import bench
+from .check import check
 from .compare import compare
 from .info import info
+from .ops import ops
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(info)
-app.command()(compare)
+for command in (info, ops, check, bench, compare):
+    app.command()(command)
 
 
 @app.callback()

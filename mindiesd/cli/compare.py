@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +16,7 @@ from ..probe import comparison
 from ..probe.comparison import Finding, Report
 from ..probe.dump import UnreadableDump
 from ..utils.log import printable
+from .options import AsJson, fail
 
 _ROWS = 10
 
@@ -72,7 +72,7 @@ def compare(
     ] = None,
     atol: Annotated[float, typer.Option(callback=_tolerance, help="Absolute tolerance.")] = 0.0,
     modules_only: Annotated[bool, typer.Option("--modules-only", help="Leave the operators out.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Find where two recorded runs part. Exits 0 if they agree, 1 if they differ, 2 if they cannot be compared."""
     console = Console(stderr=True)
@@ -87,8 +87,7 @@ def compare(
                 lambda pairs, rank: progress.track(pairs, description=f"rank {rank}"),
             )
     except UnreadableDump as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        raise typer.Exit(2) from None
+        fail(str(error))
     if as_json:
         print(json.dumps({"agree": not report.differences, **dataclasses.asdict(report)}, indent=2))
     else:

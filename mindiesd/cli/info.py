@@ -1,13 +1,11 @@
 """`mindiesd info`."""
 
-import importlib.util
 import json
 import os
 import platform
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -15,10 +13,11 @@ from rich.text import Text
 from .. import __version__
 from .._native.loader import native
 from ..ops._cuda_attention import SWITCH, hopper_unavailable
+from ..testing.accuracy import assert_accurate
 from ..testing.attention import RAINFUSION
-from ..testing.record import assert_accurate, find_operator, to_device
-
-_ACLNN_OPERATORS = ("aclnnRainFusionAttention", "aclnnBlockSparseAttention")
+from ..testing.record import find_operator, to_device
+from .environment import aclnn_libraries, installed_version
+from .options import AsJson
 
 
 def _try_attention(device: str) -> str:
@@ -49,8 +48,7 @@ def _npu() -> dict[str, Any]:
     runtime = torch.get_device_module("npu")
     if not runtime.is_available():
         return {"status": "unavailable: torch_npu sees no device", **built}
-    libraries = {name: native.facts.aclnn_library(name) or "not found" for name in _ACLNN_OPERATORS}
-    return {"status": _try_attention("npu"), **built, "device": runtime.get_device_name(), **libraries}
+    return {"status": _try_attention("npu"), **built, "device": runtime.get_device_name(), **aclnn_libraries()}
 
 
 def _cuda() -> dict[str, Any]:
@@ -62,12 +60,11 @@ def _cuda() -> dict[str, Any]:
         kernel = f"Triton. The Hopper kernel is unavailable: {reason}"
     else:
         kernel = "Hopper for float16 and bfloat16, head size 64 or 128 and blocks in multiples of 128; otherwise Triton"
-    triton = importlib.import_module("triton").__version__ if importlib.util.find_spec("triton") else None
     return {
         "status": _try_attention("cuda"),
         "device": torch.cuda.get_device_name(),
         "attention": kernel,
-        "triton": triton,
+        "triton": installed_version("triton"),
     }
 
 
@@ -86,7 +83,7 @@ def collect() -> dict[str, dict[str, Any]]:
     }
 
 
-def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def info(as_json: AsJson = False) -> None:
     """Show versions, and try a small attention on each back end."""
     report = collect()
     if as_json:

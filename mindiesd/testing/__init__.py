@@ -1,8 +1,11 @@
-"""One record per operator: its float64 reference, sample calls and invalid calls. Internal; it may change."""
+"""One record per operator: its float64 reference, sample calls, invalid calls and workload. Internal; it may change."""
 
 from . import attention, elementwise, laser, matmul, norm, rotary
-from .record import Record
+from .record import ROW_KERNELS, Record
 
+__all__ = ["FUSED_LAYERS", "RECORDS", "Record"]
+
+# The command line numbers them in this order, so new ones go last.
 RECORDS: tuple[Record, ...] = (
     attention.RAINFUSION,
     attention.BLOCK_SPARSE,
@@ -13,5 +16,4 @@ RECORDS: tuple[Record, ...] = (
     *matmul.RECORDS,
 )
 
-# Those that run as row programs, and so have a kernel for each instruction set and in Triton.
-FUSED_LAYERS = tuple(r for r in (*rotary.RECORDS, *norm.RECORDS, *elementwise.RECORDS) if r.name != "muls_add")
+FUSED_LAYERS = tuple(record for record in RECORDS if record.implementation == ROW_KERNELS)

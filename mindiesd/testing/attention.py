@@ -5,7 +5,7 @@ import torch
 from .. import ops
 from . import attention_reference
 from .attention_case import AttentionCase as Case
-from .record import Arguments, Invalid, Record, Sample, with_arguments, with_edit
+from .record import ATTENTION_KERNELS, Arguments, Invalid, Record, Sample, with_arguments, with_edit
 
 CASES = {
     "ragged_last_block": Case(),
@@ -96,6 +96,8 @@ RAINFUSION = Record(
     wrapper=ops.rain_fusion_attention,
     summary="Attention over listed key blocks",
     npu="`aclnnRainFusionAttention`; on 950 `aclnnBlockSparseAttention`",
+    implementation=ATTENTION_KERNELS,
+    workload=None,
     nan_on_npu=(1,),
     npu_takes_float32=False,
 )
@@ -120,5 +122,7 @@ BLOCK_SPARSE = Record(
     wrapper=ops.block_sparse_attention,
     summary="The same from a block mask",
     npu="`aclnnBlockSparseAttention`",
+    implementation=ATTENTION_KERNELS,
+    workload=None,
     npu_takes_float32=False,
 )

@@ -3,7 +3,7 @@
 import torch
 
 from .. import ops
-from .record import Record, sample, widened, with_edit
+from .record import COMPOSED, ROW_KERNELS, Record, Workload, sample, widened, with_edit
 
 F32 = torch.float32
 
@@ -31,6 +31,11 @@ def _gated(name: str, a: str, b: str, c: str, summary: str) -> Record:
         getattr(ops, name),
         summary,
         "ATen's `addcmul`",
+        ROW_KERNELS,
+        Workload(
+            lambda d, n: {a: d(1, n.tokens, n.width), b: d(1, n.tokens, n.width), c: d(1, 1, n.width, dtype=F32)},
+            lambda x, y, gate: torch.addcmul(x, y, gate).to(x.dtype),
+        ),
     )
 
 
@@ -46,6 +51,11 @@ RECORDS = (
         ops.muls_add,
         "`x * scale + y`",
         "ATen",
+        COMPOSED,
+        Workload(
+            lambda d, n: {"x": d(n.tokens, n.width), "y": d(n.tokens, n.width), "scale": 0.375},
+            lambda x, y, scale: x * scale + y,
+        ),
     ),
     Record(
         "fast_gelu",
@@ -61,5 +71,7 @@ RECORDS = (
         ops.fast_gelu,
         "`x * sigmoid(1.702 * x)`",
         "`aclnnFastGelu`",
+        ROW_KERNELS,
+        Workload(lambda d, n: {"x": d(1, n.tokens, n.width)}, lambda x: x * torch.sigmoid(1.702 * x)),
     ),
 )

@@ -3,10 +3,23 @@
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from .record import Arguments, Invalid, Record, both_names, sample, with_arguments, with_edit
+from .record import (
+    ATTENTION_KERNELS,
+    COMPOSED,
+    Arguments,
+    Draw,
+    Invalid,
+    Record,
+    Workload,
+    both_names,
+    sample,
+    with_arguments,
+    with_edit,
+)
 
 
 def _attention(float_result: bool, a: Arguments, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -30,6 +43,10 @@ def _preprocess(a: Arguments, dtype: torch.dtype) -> tuple[Tensor, ...]:
         )
         outputs[-1][:, :, :tokens] = x.transpose(1, 2)
     return tuple(outputs)
+
+
+def _operands(draw: Draw, *shape: int) -> Arguments:
+    return {name: draw(*shape) for name in ("query", "key", "value")}
 
 
 def _laser(name: str, operator: str, float_result: bool, summary: str) -> Record:
@@ -71,6 +88,12 @@ def _laser(name: str, operator: str, float_result: bool, summary: str) -> Record
         ops.la,
         summary,
         "ATen's SDPA",
+        ATTENTION_KERNELS,
+        Workload(
+            lambda d, n: _operands(d, 1, n.heads, n.tokens // 4, 128) | {"scale_value": 0.09, "head_num": n.heads},
+            lambda q, k, v, scale, heads: (None, F.scaled_dot_product_attention(q, k, v, scale=scale)),
+            lambda a: 4 * a["query"].numel() * a["key"].shape[2],
+        ),
         nan_on_npu=(0,),
         rounds_as_input=True,
     )
@@ -94,5 +117,10 @@ RECORDS = (
         ops.la_preprocess,
         "BSND to zero-padded float16 BNSD",
         "ATen",
+        COMPOSED,
+        Workload(
+            lambda d, n: _operands(d, 1, n.tokens, n.heads, 128),
+            lambda *qkv: [F.pad(x.transpose(1, 2), (0, 0, 0, -x.shape[1] % 256)).half().contiguous() for x in qkv],
+        ),
     ),
 )

@@ -2,10 +2,23 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from .. import ops
-from .record import Arguments, Draw, Invalid, Record, both_names, sample, widened, with_arguments, with_edit
+from .record import (
+    COMPOSED,
+    Arguments,
+    Draw,
+    Invalid,
+    Record,
+    Workload,
+    both_names,
+    sample,
+    widened,
+    with_arguments,
+    with_edit,
+)
 
 
 def _product(
@@ -43,6 +56,15 @@ def _product(
         getattr(ops, name),
         summary,
         "ATen",
+        COMPOSED,
+        Workload(
+            lambda d, n: {
+                factors[0]: d(*(2, n.tokens // 16, n.width)[-max(ranks) :]),
+                factors[1]: d(*(2, n.width, n.width)[-max(ranks) :]),
+            },
+            torch.matmul,
+            lambda a: 2 * a[factors[0]].numel() * a[factors[1]].shape[-1],
+        ),
     )
 
 

@@ -5,7 +5,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops
-from .record import Arguments, Draw, Invalid, Record, both_names, sample, widened, with_arguments, with_edit
+from .record import (
+    ROW_KERNELS,
+    Arguments,
+    Draw,
+    Invalid,
+    Record,
+    Workload,
+    both_names,
+    sample,
+    widened,
+    with_arguments,
+    with_edit,
+)
 
 F32 = torch.float32
 
@@ -68,6 +80,10 @@ _ADALN_INVALID = (
     with_edit("weight", r"weight must have shape \[72\]", lambda x: x[1:], "weight"),
     with_arguments("epsilon", "epsilon must be finite and not negative", epsilon=-1.0),
 )
+_ADALN_WORKLOAD = Workload(
+    lambda d, n: _modulated(d(1, n.tokens, n.width), d, 1, 1, n.width, dtype=F32),
+    lambda x, scale, shift: (F.layer_norm(x.float(), x.shape[-1:]) * (1 + scale) + shift).to(x.dtype),
+)
 
 RECORDS = (
     Record(
@@ -79,6 +95,8 @@ RECORDS = (
         ops.adaln,
         "`layer_norm(x) * (1 + scale) + shift`",
         "`aclnnAdaLayerNorm`; on 950 `aclnnAdaLayerNormV2`",
+        ROW_KERNELS,
+        _ADALN_WORKLOAD,
     ),
     Record(
         "adaln_v2",
@@ -89,6 +107,8 @@ RECORDS = (
         ops.adaln_v2,
         "The same, with mean and reciprocal deviation",
         "`aclnnAdaLayerNormV2`",
+        ROW_KERNELS,
+        _ADALN_WORKLOAD,
     ),
     Record(
         "layernorm",
@@ -124,6 +144,16 @@ RECORDS = (
         ops.layernorm,
         "Layer norm, with mean and reciprocal deviation",
         "`aclnnLayerNormWithImplMode`",
+        ROW_KERNELS,
+        Workload(
+            lambda d, n: {
+                "input": d(1, n.tokens, n.width),
+                "normalized_shape": [n.width],
+                "weight": d(n.width),
+                "bias": d(n.width),
+            },
+            F.layer_norm,
+        ),
     ),
     Record(
         "rms_norm",
@@ -145,5 +175,10 @@ RECORDS = (
         ops.rms_norm,
         "RMS norm over the last axis",
         "`aclnnRmsNorm`",
+        ROW_KERNELS,
+        Workload(
+            lambda d, n: {"x": d(1, n.tokens, n.width), "weight": d(n.width)},
+            lambda x, weight: F.rms_norm(x, weight.shape, weight, 1e-6),
+        ),
     ),
 )

@@ -1,13 +1,14 @@
-"""What a record holds, and how a result is judged."""
+"""What a record holds."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 Arguments = dict[str, Any]
+NPU_REFUSAL = r"invalid argument: .* on (the NPU|Ascend)"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,36 @@ class Invalid:
     message: str
 
 
+class ModelSize(NamedTuple):
+    tokens: int
+    heads: int  # of 128 channels
+    text_tokens: int
+
+    @property
+    def width(self) -> int:
+        return self.heads * 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A call as models make it, for `mindiesd bench`."""
+
+    make: Callable[["Draw", ModelSize], Arguments]
+    plain: Callable[..., Any]  # as users would write it, from those arguments in order; None skips an output
+    flops: Callable[[Arguments], float] | None = None  # None if memory is the limit
+
+
+class Implementation(NamedTuple):
+    cpu: str
+    cuda: str
+    gradient: str
+
+
+ATTENTION_KERNELS = Implementation("SIMD, AMX", "Hopper, Triton", "tiled")
+ROW_KERNELS = Implementation("SIMD", "Triton", "recomputed")
+COMPOSED = Implementation("ATen", "ATen", "autograd")
+
+
 @dataclass(frozen=True)
 class Record:
     name: str
@@ -38,9 +69,15 @@ class Record:
     wrapper: Callable[..., Any]
     summary: str
     npu: str  # what runs there
+    implementation: Implementation  # what runs elsewhere
+    workload: Workload | None  # None for block-sparse attention, whose peers need setting up
     nan_on_npu: tuple[int, ...] = ()  # outputs that CANN does not compute
     npu_takes_float32: bool = True
     rounds_as_input: bool = False  # a wider output has only the input's precision
+
+    def is_refused(self, sample: Sample, dtype: torch.dtype, device_type: str) -> bool:
+        """The call is past CANN's limits, and must raise an error that matches `NPU_REFUSAL`."""
+        return device_type == "npu" and not (sample.runs_on_npu and (self.npu_takes_float32 or dtype != torch.float32))
 
 
 def with_arguments(name: str, message: str, **changes: Any) -> Invalid:
@@ -82,26 +119,6 @@ def to_device(arguments: Mapping[str, Any], device: torch.device | str) -> Argum
         return storage.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return {name: move(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
-
-
-def largest_error(result: Tensor, exact: Tensor) -> float:
-    """Equal infinities count as no error, and a NaN as an infinite one."""
-    result = result.cpu().double()
-    errors = torch.where(result == exact, 0, (result - exact).abs()).nan_to_num(nan=torch.inf, posinf=torch.inf)
-    return errors.max().item() if errors.numel() else 0.0
-
-
-def assert_accurate(result: Tensor, exact: Tensor, plain: Tensor, precision: torch.dtype | None = None) -> None:
-    """The error against float64 may be twice plain PyTorch's in the same dtype, plus a few roundings."""
-    if result.shape != exact.shape:
-        raise AssertionError(f"expected shape {list(exact.shape)}, got {list(result.shape)}")
-    magnitude = exact.nan_to_num(0, 0, 0).abs().max().item() if exact.numel() else 0.0
-    precision = precision or result.dtype
-    roundings = 8 if precision == torch.float32 else 1
-    allowed = 2 * largest_error(plain, exact) + roundings * torch.finfo(precision).eps * magnitude
-    error = largest_error(result, exact)
-    if not error <= allowed < torch.inf:
-        raise AssertionError(f"the error against float64 is {error:.3g}, and {allowed:.3g} is allowed")
 
 
 def widened(

@@ -9,7 +9,19 @@ from torch import Tensor
 
 from .. import ops
 from .norm import statistics
-from .record import Arguments, Draw, Record, both_names, sample, widened, with_arguments, with_edit
+from .record import (
+    ROW_KERNELS,
+    Arguments,
+    Draw,
+    ModelSize,
+    Record,
+    Workload,
+    both_names,
+    sample,
+    widened,
+    with_arguments,
+    with_edit,
+)
 
 F32 = torch.float32
 
@@ -97,6 +109,37 @@ def _joint(
 
 _NO_ENCODER: Arguments = dict.fromkeys(("encoder_query", "encoder_key", "encoder_value"))
 
+
+def _plain_rope(x: Tensor, cos: Tensor, sin: Tensor, mode: int = 1) -> Tensor:
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return (x.float() * cos + torch.stack([-odd, even], -1).flatten(-2).float() * sin).to(x.dtype)
+
+
+def _model_rope(draw: Draw, size: ModelSize) -> Arguments:
+    tables = {name: draw(1, size.tokens, 1, 128, dtype=F32) for name in ("key", "value")}
+    return {"query": draw(1, size.tokens, size.heads, 128), **tables, "mode": 1}
+
+
+def _model_joint(draw: Draw, size: ModelSize) -> Arguments:
+    names = ("query", "key", "value")
+    return {
+        **{name: draw(1, size.tokens, size.heads, 128) for name in names},
+        **{f"encoder_{name}": draw(1, size.text_tokens, size.heads, 128) for name in names},
+        **{f"norm_{name}_weight": draw(128) for name in ("query", "key", "added_query", "added_key")},
+        **{name: draw(size.tokens + size.text_tokens, 128, dtype=F32) for name in ("rope_cos", "rope_sin")},
+        **{"norm_type": 4, "norm_added_type": 4, "rope_type": 1, "concat_order": 1},
+    }
+
+
+def _plain_joint(*arguments: Any) -> list[Tensor]:
+    (q, k, v, text_q, text_k, text_v), weights, (cos, sin) = arguments[:6], arguments[6:10], arguments[10:12]
+    q, k, text_q, text_k = (
+        F.rms_norm(x, (128,), w, 1e-5) for x, w in zip((q, k, text_q, text_k), weights, strict=True)
+    )
+    q, k = (_plain_rope(torch.cat(parts, 1), cos[:, None], sin[:, None]) for parts in ((text_q, q), (text_k, k)))
+    return [x.transpose(1, 2).contiguous() for x in (q, k, torch.cat([text_v, v], 1))]
+
+
 RECORDS = (
     Record(
         "rope",
@@ -117,6 +160,8 @@ RECORDS = (
         ops.rope,
         "Rotary embedding; the schema's `query`, `key` and `value` are x, cos and sin",
         "`aclnnRotaryPositionEmbedding`",
+        ROW_KERNELS,
+        Workload(_model_rope, _plain_rope),
     ),
     Record(
         "norm_rope_concat",
@@ -161,5 +206,7 @@ RECORDS = (
         ops.norm_rope_concat,
         "Q/K norm, joining text and image tokens, rotary embedding and transposition",
         "`aclnnNormRopeConcat`",
+        ROW_KERNELS,
+        Workload(_model_joint, _plain_joint),
     ),
 )

@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mindiesd.compilation import MindieSDBackend
-from mindiesd.testing.record import assert_accurate
+from mindiesd.testing.accuracy import assert_accurate
 
 
 def moved(tree, device, dtype=None):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mindiesd.compilation import MindieSDBackend
-from mindiesd.testing.record import assert_accurate
+from mindiesd.testing.accuracy import assert_accurate
 
 from . import models
 from .checks import moved

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from mindiesd._native.loader import native
+from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.testing.record import Draw, assert_accurate
+from mindiesd.testing.record import Draw
 from mindiesd.testing.rotary import rotate
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run

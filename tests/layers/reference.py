@@ -2,7 +2,7 @@
 
 import torch
 
-from mindiesd.testing.record import assert_accurate
+from mindiesd.testing.accuracy import assert_accurate
 
 
 def draw(*shape, dtype=torch.bfloat16, seed=0):

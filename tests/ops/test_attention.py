@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 import mindiesd
 from mindiesd.ops._attention_backward import _attention_backward
+from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.testing.record import assert_accurate, to_device
+from mindiesd.testing.record import to_device
 
 from ..helpers import DTYPES, LargestTensor, check_against_reference
 

@@ -5,8 +5,9 @@ import torch
 
 from mindiesd import ops
 from mindiesd.testing import RECORDS
+from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import CASES
-from mindiesd.testing.record import assert_accurate, find_operator, to_device
+from mindiesd.testing.record import find_operator, to_device
 
 from ..helpers import as_tuple
 

@@ -7,7 +7,8 @@ import torch
 
 from mindiesd import ParametersInvalid
 from mindiesd.testing import RECORDS
-from mindiesd.testing.record import assert_accurate, find_operator, to_device
+from mindiesd.testing.accuracy import assert_accurate
+from mindiesd.testing.record import NPU_REFUSAL, find_operator, to_device
 
 from ..helpers import DTYPES, ROOT, check_against_reference
 
@@ -25,8 +26,8 @@ def test_every_public_schema_has_a_record():
 def test_sample(record, sample, device):
     for dtype in DTYPES:
         arguments = sample.make(dtype)
-        if device == "npu" and not (sample.runs_on_npu and (record.npu_takes_float32 or dtype != torch.float32)):
-            with pytest.raises(RuntimeError, match=r"invalid argument: .* on (the NPU|Ascend)"):
+        if record.is_refused(sample, dtype, device):
+            with pytest.raises(RuntimeError, match=NPU_REFUSAL):
                 find_operator(record.operators[0])(**to_device(arguments, device))
         else:
             check_against_reference(record, arguments, device)

@@ -5,7 +5,7 @@ import torch
 
 from mindiesd import ParametersInvalid, sparse_attention
 from mindiesd.rainfusion.geometry import Clip, Geometry
-from mindiesd.testing.record import assert_accurate
+from mindiesd.testing.accuracy import assert_accurate
 
 from . import reference
 

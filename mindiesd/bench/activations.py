@@ -1,0 +1,60 @@
+"""Real queries, keys and values: DINOv2-small's own, for a photograph."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import sparse_attention
+from .packages import need
+from .race import Unavailable
+
+MODEL = "facebook/dinov2-small"
+PHOTOGRAPHS = ("astronaut", "coffee", "chelsea", "rocket")  # from scikit-image
+GRID, PATCH, HEADS, HEAD_SIZE = 64, 14, 6, 64
+Layer = tuple[Tensor, ...]  # Q, K and V, each [1, heads, 1 + grid * grid, head size]
+
+
+def photograph(name: str, grid: int = GRID) -> Tensor:
+    image = torch.from_numpy(getattr(need("skimage.data", "scikit-image"), name)()).permute(2, 0, 1)[None] / 255
+    return torch.nn.functional.interpolate(image, size=(grid * PATCH, grid * PATCH), mode="bicubic").clamp(0, 1)
+
+
+@torch.no_grad()
+def real_layers(image: Tensor) -> list[Layer]:
+    """Every second layer."""
+    try:
+        model = need("transformers", "transformers").AutoModel.from_pretrained(MODEL).eval()
+    except OSError as error:
+        raise Unavailable(f"could not download {MODEL}; is there a network? ({str(error).splitlines()[0]})") from None
+    projections: dict[str, list[Tensor]] = {"q": [], "k": [], "v": []}
+
+    def record(kind: str, module: Any, inputs: Any, output: Tensor) -> None:
+        projections[kind].append(output.unflatten(-1, (HEADS, HEAD_SIZE)).transpose(1, 2))
+
+    for name, module in model.named_modules():
+        if name.endswith((".query", ".key", ".value", ".q_proj", ".k_proj", ".v_proj")):
+            module.register_forward_hook(functools.partial(record, name.rsplit(".", 1)[1][0]))
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    model((image - mean) / deviation)
+    return list(zip(*(projections[kind][::2] for kind in "qkv"), strict=True))
+
+
+def rainfusion(q: Tensor, k: Tensor, v: Tensor, sparsity: float, compensate: bool = False) -> Tensor:
+    grid = round((q.shape[2] - 1) ** 0.5)
+    return sparse_attention(
+        q,
+        k,
+        v,
+        sparse_type="rf_v2",
+        sparsity=sparsity,
+        txt_len=1,  # the class token
+        latent_shape_q=(1, grid, grid),
+        protect_first_frame=False,  # an image is all first frame
+        compensate=compensate,
+    )
+
+
+def relative_error(result: Tensor, dense: Tensor) -> float:
+    return ((result.float() - dense.float()).norm() / dense.float().norm()).item()

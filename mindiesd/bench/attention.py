@@ -1,0 +1,171 @@
+"""Block-sparse attention at Wan's sizes, beside compiled FlexAttention and dense SDPA."""
+
+import math
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from .. import ops, sparse_attention
+from ..ops._cuda_attention import SWITCH, hopper_unavailable
+from ..rainfusion.attention import blocks_to_keep
+from ..rainfusion.geometry import Clip, Geometry
+from ..testing.attention import RAINFUSION
+from ..testing.record import Record
+from .memory import peak_growth
+from .race import DENSE, Case, DeviceDraw, Race, Run, Setting
+
+BLOCK = HEAD_SIZE = 128
+_FLEX_ON_CUDA: tuple[dict[str, int], ...] = (
+    {},
+    {"BLOCK_M": 128, "BLOCK_N": 128, "num_warps": 8, "num_stages": 3},
+    {"BLOCK_M": 128, "BLOCK_N": 64, "num_warps": 4, "num_stages": 3, "USE_TMA": True},
+)
+
+
+class Video(NamedTuple):
+    grid: tuple[int, int, int]
+    heads: int
+
+    def draw(self, setting: Setting) -> Tensor:
+        """Q, K and V."""
+        return DeviceDraw(setting)(3, 1, self.heads, math.prod(self.grid), HEAD_SIZE)
+
+
+def _videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
+    """With their names, and whether they run by default."""
+    on_cpu = setting.device.type == "cpu"
+    if setting.quick:
+        yield "quick", Video((10, 8, 8), 1), True
+        return
+    if on_cpu:
+        yield "short", Video((21, 15, 26), 4), True
+        yield "long", Video((21, 75, 52), 4), False
+    yield "480p", Video((21, 30, 52), 12), not on_cpu
+    yield "720p", Video((21, 45, 80), 40), not on_cpu
+
+
+def _around_the_kernel(qkv: Tensor, video: Video, sparsity: float) -> tuple[Tensor, Tensor]:
+    """All the other steps of sparse_attention. Returns the tables."""
+    geometry = Geometry(qkv.shape[3], BLOCK, True, (Clip(0, *video.grid),))
+    steps, numbers = torch.ops.mindiesd_internal, geometry.encode()
+    means = [steps.permute_and_pool(x, 2, numbers)[1] for x in qkv[:2]]
+    steps.permute_tokens(steps.permute_tokens(qkv[2], 2, numbers, False), 2, numbers, True)
+    return steps.select_blocks(*means, numbers, numbers, 1.0, blocks_to_keep(geometry.blocks, sparsity))
+
+
+def _mask(indices: Tensor) -> Tensor:
+    """`[1, heads, blocks, blocks]`, on the CPU."""
+    mask = torch.zeros((*indices.shape[:2], indices.shape[2] + 1), dtype=torch.bool)
+    return mask.scatter_(-1, indices.cpu() + 1, True)[..., 1:].transpose(0, 1).contiguous()[None]
+
+
+def _count_kept_work(race: Race, qkv: Tensor, indices: Tensor) -> None:
+    heads, tokens = qkv.shape[2:4]
+    sizes = (tokens - BLOCK * torch.arange(indices.shape[2])).clamp(max=BLOCK).double()
+    pairs = (_mask(indices) * sizes[:, None] * sizes).sum().item()
+    race.flops, race.facts["share kept"] = 4 * HEAD_SIZE * pairs, pairs / (heads * tokens**2)
+    if (growth := peak_growth(race.ours, qkv.device)) is not None:
+        race.facts["peak memory / Q"] = growth / qkv[0].nbytes
+
+
+def _flex(qkv: Tensor, indices: Tensor, counts: Tensor) -> dict[str, Run]:
+    """With every block declared full, which skips its mask function."""
+    from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+    indices, counts = (table.transpose(0, 1)[None].clamp(min=0).int().contiguous() for table in (indices, counts))
+    nothing = torch.zeros_like(counts), torch.zeros_like(indices)
+    blocks = BlockMask.from_kv_blocks(*nothing, counts, indices, BLOCK, seq_lengths=(qkv.shape[3], qkv.shape[3]))
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
+    return {
+        f"FlexAttention#{index}": partial(compiled, *qkv, block_mask=blocks, kernel_options=options or None)
+        for index, options in enumerate(_FLEX_ON_CUDA if qkv.is_cuda else ({},))
+    }
+
+
+def _with_backend(backend: SDPBackend, qkv: Tensor) -> Tensor:
+    with sdpa_kernel(backend):
+        return scaled_dot_product_attention(*qkv)
+
+
+def _dense(qkv: Tensor) -> dict[str, Run]:
+    if qkv.is_cuda:
+        backends = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
+        return {f"{DENSE}#{backend.name}": partial(_with_backend, backend, qkv) for backend in backends}
+    return {DENSE: partial(scaled_dot_product_attention, *qkv)}
+
+
+def _on_triton(run: Run) -> Any:
+    with mock.patch.dict(os.environ, {SWITCH: "triton"}):
+        return run()
+
+
+def _has_slow_peers(video: Video, setting: Setting) -> bool:
+    return setting.device.type == "cpu" and math.prod(video.grid) > 10000
+
+
+def _operator_race(record: Record, video: Video, sparsity: float, setting: Setting) -> Race:
+    qkv = video.draw(setting)
+    indices, counts = _around_the_kernel(qkv, video, sparsity)
+    if record is RAINFUSION:
+        race = Race(partial(ops.rain_fusion_attention, *qkv, None, None, "BNSD", indices, counts))
+    else:
+        mask = _mask(indices).to(torch.int8).to(qkv.device)
+        race = Race(partial(ops.block_sparse_attention, qkv[0], qkv[1], qkv[2], mask, scale_value=HEAD_SIZE**-0.5))
+    if not _has_slow_peers(video, setting):
+        race.peers, race.alternatives = _flex(qkv, indices, counts) if setting.can_compile else {}, _dense(qkv)
+    if qkv.is_cuda and not hopper_unavailable(qkv.device):
+        race.variants["Triton kernel"] = partial(_on_triton, race.ours)
+    _count_kept_work(race, qkv, indices)
+    return race
+
+
+def operator_cases(record: Record, setting: Setting) -> Iterator[Case]:
+    """The operator gets the blocks that sparse_attention would select."""
+    for name, video, by_default in _videos(setting):
+        for sparsity in (0, 0.5, 0.8, 0.9):
+            is_usual = sparsity == 0.8 or (setting.device.type != "cpu" and record is RAINFUSION and not setting.quick)
+            race = partial(_operator_race, record, video, sparsity, setting)
+            yield Case(f"{name}-{sparsity}", race, by_default and is_usual)
+
+
+def _whole(qkv: Tensor, video: Video, sparsity: float, compensate: bool = False) -> Run:
+    return lambda: sparse_attention(
+        qkv[0], qkv[1], qkv[2], sparse_type="rf_v2", sparsity=sparsity, latent_shape_q=video.grid, compensate=compensate
+    )
+
+
+def _whole_call_race(video: Video, setting: Setting) -> Race:
+    qkv = video.draw(setting)
+    steps = partial(_around_the_kernel, qkv, video, 0.8)
+    tables = steps()
+    race = Race(_whole(qkv, video, 0.8), alternatives={} if _has_slow_peers(video, setting) else _dense(qkv))
+    race.variants["the operator alone"] = partial(ops.rain_fusion_attention, *qkv, None, None, "BNSD", *tables)
+    race.variants["the other steps alone"] = steps
+    _count_kept_work(race, qkv, tables[0])
+    return race
+
+
+def whole_call_cases(setting: Setting) -> Iterator[Case]:
+    for name, video, by_default in _videos(setting):
+        yield Case(f"{name}-0.8", partial(_whole_call_race, video, setting), by_default)
+
+
+def _compensation_race(video: Video, setting: Setting) -> Race:
+    qkv = video.draw(setting)
+    return Race(
+        _whole(qkv, video, 0.9, compensate=True),
+        alternatives={"plain at 0.8": _whole(qkv, video, 0.8)},
+        variants={"plain at 0.9": _whole(qkv, video, 0.9)},
+    )
+
+
+def compensation_cases(setting: Setting) -> Iterator[Case]:
+    for name, video, by_default in _videos(setting):
+        yield Case(f"{name}-0.9", partial(_compensation_race, video, setting), by_default)

@@ -1,0 +1,153 @@
+"""`mindiesd bench`."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import torch
+import typer
+
+from ..bench import SUBJECTS
+from ..bench.plot import file_types, save_plot
+from ..bench.race import Case, Setting, Unavailable
+from ..bench.timing import reuse_freed_memory, time_race
+from ..testing import RECORDS
+from . import options, saved
+from .bench_table import show
+from .environment import describe
+from .saved import Row
+
+
+class _Job(NamedTuple):
+    operator: str
+    dtype: str
+    case: Case
+    setting: Setting
+
+    @property
+    def key(self) -> Row:
+        return {"operator": self.operator, "case": self.case.name, "dtype": self.dtype}
+
+
+def _jobs(
+    names: Sequence[str], dtypes: Sequence[str], device: torch.device, quick: bool, pattern: str | None
+) -> list[_Job]:
+    settings = {dtype: Setting(device, options.DTYPES[dtype], quick) for dtype in dtypes}
+    jobs = [
+        _Job(name, d, case, setting)
+        for name in names
+        for d, setting in settings.items()
+        for case in SUBJECTS[name](setting)
+    ]
+    if pattern is None:
+        return [job for job in jobs if job.case.by_default]
+    chosen = [job for job in jobs if fnmatch.fnmatchcase(job.case.name.lower(), pattern.lower())]
+    return chosen or options.fail_unknown("case", pattern, list(dict.fromkeys(job.case.name for job in jobs)))
+
+
+def _check_writable(path: Path, option: str) -> None:
+    """Before the timings, which would be lost."""
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not os.access(path.parent, os.W_OK):
+        options.fail(f"{option} must name a file in a folder that exists and is writable, got {path}")
+
+
+def _check_outputs(save: Path | None, plot: Path | None) -> None:
+    if save:
+        _check_writable(save, "--save")
+        if os.path.exists(save) and not (save.is_file() and save.stat().st_size == 0):
+            try:
+                saved.read("bench", save) if save.is_file() else options.fail(f"--save must name a file, got {save}")
+            except saved.UnreadableResults as error:
+                options.fail(f"--save replaces only earlier results: {error}")
+    if plot:
+        _check_writable(plot, "--plot")
+        if plot.suffix[1:].lower() not in file_types():
+            options.fail(f"--plot must end in one of {', '.join(file_types())}, got {plot}")
+
+
+def _earlier_rows(path: Path, jobs: Sequence[_Job], device: torch.device) -> list[Row | None]:
+    content = saved.read("bench", path)
+    if content["device"] != device.type:
+        options.fail(f"{path} was measured on {content['device']}, not on {device.type}")
+    rows = [next((row for row in content["results"] if job.key.items() <= row.items()), None) for job in jobs]
+    return rows if any(rows) else options.fail(f"{path} has none of the chosen cases")
+
+
+def _against(earlier: Row, row: Row, tolerance: float) -> Row:
+    """A busy machine slows the peers too, so a regression must also show beside them."""
+    change = row["seconds"] / earlier["seconds"]
+    beside_peers = earlier["speed_up"] / row["speed_up"] if earlier["speed_up"] and row["speed_up"] else change
+    return {"time_ratio": change, "regressed": min(change, beside_peers) > 1 + tolerance}
+
+
+def _run(
+    jobs: Sequence[_Job], earlier: Sequence[Row | None], rounds: int, tolerance: float
+) -> tuple[list[Row], list[Row]]:
+    rows, failures = [], []
+    with options.progress_bar() as progress, torch.no_grad():
+        task = progress.add_task("", total=len(jobs))
+        for done, (job, before) in enumerate(zip(jobs, earlier, strict=True)):
+            progress.update(task, description=" ".join(job.key.values()), completed=done, refresh=True)
+            torch.compiler.reset()  # or the peers would reach Dynamo's limit on recompiling, and run eagerly
+            try:
+                row = job.key | dataclasses.asdict(time_race(job.case.prepare(), job.setting, rounds))
+            except Exception as error:
+                command = f"mindiesd bench {job.operator} --device {job.setting.device} --dtype {job.dtype}"
+                command += f" --case {job.case.name}{' --quick' * job.setting.quick}"
+                message = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
+                failures.append(job.key | {"message": message.strip(), "command": command})
+            else:
+                rows.append(row | {"baseline": before and _against(before, row, tolerance)})
+    return rows, failures
+
+
+def bench(
+    names: options.Names = None,
+    file: options.NamesFile = None,
+    device: options.Device = None,
+    dtype: options.Dtypes = None,
+    case: Annotated[str | None, typer.Option(help="Only the cases that match, such as 'FLUX' or '480p-*'.")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How often each candidate is timed.")] = 5,
+    quick: Annotated[bool, typer.Option("--quick", help="Tiny sizes and no compiled peers: a smoke test.")] = False,
+    save: Annotated[Path | None, typer.Option(help="Write the results here, as JSON.")] = None,
+    baseline: Annotated[Path | None, typer.Option(help="Compare with saved results.")] = None,
+    tolerance: Annotated[float, typer.Option(help="The slow-down against the baseline that still passes.")] = 0.2,
+    plot: Annotated[Path | None, typer.Option(help="Draw the results here. It needs matplotlib.")] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Time operators beside their peers. Exits 1 if one fails or is slower than the baseline, 2 for bad usage.
+
+    Besides operators it takes: sparse_attention, compensation, accuracy, wan_block, flux_block and tiny_calls.
+    """
+    chosen = options.choose(names, file, list(SUBJECTS)[len(RECORDS) :])
+    target = options.choose_device(device)
+    dtypes = options.choose_dtypes(dtype, ("bfloat16", "float32") if target.type == "cpu" else ("bfloat16",))
+    if not tolerance >= 0:
+        options.fail(f"--tolerance must be at least 0, got {tolerance}")
+    jobs = _jobs(chosen, dtypes, target, quick, case)
+    try:
+        _check_outputs(save, plot)
+        earlier = _earlier_rows(baseline, jobs, target) if baseline else [None] * len(jobs)
+    except (saved.UnreadableResults, Unavailable) as error:
+        options.fail(str(error))
+    if not quick:
+        reuse_freed_memory()
+    rows, failures = _run(jobs, earlier, rounds, tolerance)
+    report = saved.document("bench", target.type, describe(target), rows, failures)
+    if as_json:
+        print(saved.as_text(report))
+    else:
+        show(report)
+    if not quick:
+        saved.remember("bench", report)
+    try:
+        if save and rows:
+            saved.write(report, save)
+        if plot and rows:
+            save_plot(rows, f"{report['environment']['device']}, torch {torch.__version__}", plot)
+    except OSError as error:
+        options.fail(f"cannot write the results: {error}")
+    raise typer.Exit(1 if failures or any(row["baseline"] and row["baseline"]["regressed"] for row in rows) else 0)
