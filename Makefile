@@ -5,7 +5,7 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 OTHER_ARCH := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
-  or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
+  or (test_compensation and ragged_grid) or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without CANN, torch_npu would break `import torch`.
@@ -25,7 +25,7 @@ test-device:
 # Each tensor gets an allocation of its own, so that an access past its end is seen.
 sanitize-cuda:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	  $(PYTHON) -m pytest -q -m cuda tests/cuda/test_on_gpu.py tests/ops/test_records.py -k "$(SANITIZED)"
+	  $(PYTHON) -m pytest -q -m cuda tests/cuda/test_on_gpu.py tests/ops/test_records.py tests/rainfusion -k "$(SANITIZED)"
 
 lint: install
 	$(BIN)/ruff check .

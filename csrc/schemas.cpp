@@ -72,6 +72,10 @@ const std::string kAttendRunSignature =
 const Schema kInternal[] = {
     {"attend_run", kAttendRunSignature},
     {"attend_run_hopper", kAttendRunSignature},
+    // See mindiesd/rainfusion/compensation.py.
+    {"attend_to_means",
+     "(Tensor query, Tensor key_means, Tensor value_means, Tensor kept, Tensor sparse, Tensor sparse_lse, "
+     "SymInt key_tokens, SymInt block, int group, float scale) -> Tensor"},
     // A RowGrid: see csrc/ops/rows.h.
     {"run_rows",
      "(Tensor?[] inputs, Tensor(a!) out, Tensor(b!)? mean, Tensor(c!)? rstd, int[] sizes, int[] strides, int norm, "

@@ -2,14 +2,13 @@
 #include "ops/attention.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/native/CPUBlas.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <atomic>
 #include <span>
 
 #include "cpu/isa.h"
+#include "cpu/operands.h"
 #include "ops/selection.h"
 
 namespace mindiesd::cpu {
@@ -21,21 +20,6 @@ static_assert(kMaxHeadDim == mindiesd::kMaxHeadDim);
 // query tiles per thread, so that waiting for its last one costs little.
 constexpr int64_t kTilesPerThread = 16;
 
-void aten_matrix_unit(int m, int n, int k, bool accumulate, const void* a, const void* b, float* c) {
-  at::native::cpublas::brgemm(m, n, k, k, n, n, accumulate, static_cast<const at::BFloat16*>(a),
-                              static_cast<const at::BFloat16*>(b), c, /*is_vnni=*/true);
-}
-
-Dtype kernel_dtype(at::ScalarType type) {
-  return type == at::kFloat ? Dtype::kFloat32 : type == at::kHalf ? Dtype::kFloat16 : Dtype::kBFloat16;
-}
-
-at::Tensor with_contiguous_rows(const at::Tensor& tensor) {
-  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
-}
-
-at::Tensor byte_buffer(int64_t bytes) { return at::empty({bytes}, at::kByte); }  // ATen aligns to 64 bytes
-
 // Attention for one run of samples. Every tensor is a [samples, heads, tokens or blocks, ...] view.
 class RunAttention {
  public:
@@ -43,7 +27,7 @@ class RunAttention {
       : call_(call),
         run_(run),
         kernels_(*current_instruction_set().kernels),
-        kernel_(kernels_.attention[static_cast<int>(kernel_dtype(call.query.scalar_type()))]),
+        kernel_(attention_kernel(kernels_, call.query.scalar_type())),
         query_(with_contiguous_rows(call.queries_of(run, call.query))),
         key_(with_contiguous_rows(call.keys_of(run, call.key))),
         value_(with_contiguous_rows(call.keys_of(run, call.value))),
@@ -90,13 +74,6 @@ class RunAttention {
   };
 
   int64_t group_size() const { return call_.q_heads / call_.kv_heads; }
-
-  static Rows rows_from(const at::Tensor& view, int64_t sample, int64_t head, int64_t token) {
-    const int64_t offset = sample * view.stride(0) + head * view.stride(1) + token * view.stride(2);
-    // Reading through const_data_ptr leaves copy-on-write inputs shared.
-    char* base = static_cast<char*>(const_cast<void*>(view.const_data_ptr()));
-    return {base + offset * view.element_size(), view.stride(2)};
-  }
 
   // KV heads are numbered through the run, sample after sample.
   void pack_heads(int64_t first, int64_t count, uint8_t* packed) const {

@@ -14,8 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .. import ops, sparse_attention
 from ..ops._cuda_attention import SWITCH, hopper_unavailable
-from ..rainfusion.attention import blocks_to_keep
 from ..rainfusion.geometry import Clip, Geometry
+from ..rainfusion.windowed import blocks_to_keep
 from ..testing.attention import RAINFUSION
 from ..testing.record import Record
 from .memory import peak_growth

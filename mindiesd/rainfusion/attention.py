@@ -1,19 +1,17 @@
 """`sparse_attention`: RainFusion 2.0 from end to end."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops._arguments import as_choice, as_float, as_int, as_tensor, softmax_scale, warn_unknown
+from ..ops._arguments import as_choice, as_flag, as_float, as_int, as_tensor, softmax_scale, warn_unknown
 from ..ops._registration import autocast_operands
-from ..ops.attention import rain_fusion_attention
 from ..ops.dense import check_operands, dense_attention
 from ..utils import ParametersInvalid
-from . import cuda_steps, steps  # noqa: F401  (they register the operators)
-from .geometry import Geometry, clips_from_grid, clips_from_spans, count_blocks
+from .geometry import Geometry, clips_from_grid, clips_from_spans
+from .windowed import Settings, attend_in_window_order
 
 # SGLang always sends these. They tune a quantised precision, which is refused.
 _INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")
@@ -42,6 +40,7 @@ def sparse_attention(
     precision: str = "bf16",
     *,
     protect_first_frame: bool = True,
+    compensate: bool = False,
     **kwargs: Any,
 ) -> Tensor:
     """Attention over video tokens that skips the key blocks least related to each query block.
@@ -72,6 +71,8 @@ def sparse_attention(
         sparsity: The share of key blocks to drop, from 0 to 1. At least one block is always kept.
         precision: Only `"bf16"`, which means no quantisation whatever the dtype.
         protect_first_frame: Keep each clip's first frame dense. Turn it off for a single image.
+        compensate: Let the dropped blocks take part too, as the means of 32 keys and values at a time, and keep the
+            blocks for which those would stand in worst. It costs about as much as keeping 3% more blocks.
         **kwargs: Ignored with a warning, because some servers pass options of later MindIE-SD releases.
 
     Returns:
@@ -89,7 +90,7 @@ def sparse_attention(
     heads = q.shape[3 - token_axis]
     if as_int(head_num, "head_num") not in (1, heads):
         raise ParametersInvalid(f"head_num must be q's head count, {heads}, or the default 1, got {head_num}")
-    scale = softmax_scale(scale, q)
+    scale, compensate = softmax_scale(scale, q), as_flag(compensate, "compensate")
     if sparse_type is None:
         heads_first = [x.transpose(token_axis, 2) for x in (q, k, v)]
         out = dense_attention(*heads_first, scale=scale, mask=attn_mask, causal_offset=0 if is_causal else None)
@@ -118,50 +119,6 @@ def sparse_attention(
         return q.new_empty(q.shape)
     q_geometry = Geometry(q_tokens, block, bool(protect_first_frame), q_clips)
     k_geometry = Geometry(k_tokens, block, bool(protect_first_frame), k_clips)
-    permuted = _attend_in_window_order(q, k, v, token_axis, q_geometry, k_geometry, scale, sparsity, inner_precise)
+    settings = Settings(token_axis, q_geometry, k_geometry, scale, inner_precise)
+    permuted = attend_in_window_order(q, k, v, settings, sparsity, compensate)
     return torch.ops.mindiesd_internal.permute_tokens(permuted, token_axis, q_geometry.encode(), True)
-
-
-def blocks_to_keep(blocks: int, sparsity: float) -> int:
-    # The margin stops rounding from adding a block: 10 * (1 - 0.7) is just over 3.
-    return max(1, math.ceil(blocks * (1 - sparsity) - 1e-9))
-
-
-def _attend_in_window_order(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    token_axis: int,
-    q_geometry: Geometry,
-    k_geometry: Geometry,
-    scale: float,
-    sparsity: float,
-    inner_precise: int,
-) -> Tensor:
-    """A function of its own, so that the permuted copies are freed before the result is put back in order."""
-    ops = torch.ops.mindiesd_internal
-    q_numbers, k_numbers = q_geometry.encode(), k_geometry.encode()
-    q, q_means = ops.permute_and_pool(q, token_axis, q_numbers)
-    k, k_means = ops.permute_and_pool(k, token_axis, k_numbers)
-    keep = blocks_to_keep(count_blocks(k_geometry.tokens, k_geometry.block), sparsity)
-    indices, counts = ops.select_blocks(q_means, k_means, q_numbers, k_numbers, scale, keep)
-    del q_means, k_means
-    v = ops.permute_tokens(v, token_axis, k_numbers, False)
-    packed, batch, shape = token_axis == 1, q.shape[0], q.shape
-    if packed:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    # Lengths make torch.compile specialise, so pass them only when they say something.
-    several_packed = packed and batch > 1
-    return rain_fusion_attention(
-        q,
-        k,
-        v,
-        scale=scale,
-        input_layout="TND" if packed else "BNSD",
-        select_idx=indices,
-        select_num_idx=counts,
-        blockshape=(q_geometry.block, k_geometry.block),
-        actual_seq_lengths=[q_geometry.tokens] * batch if several_packed else None,
-        actual_seq_lengths_kv=[k_geometry.tokens] * batch if several_packed else None,
-        inner_precise=inner_precise,
-    ).view(shape)

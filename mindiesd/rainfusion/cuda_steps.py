@@ -1,9 +1,11 @@
 """The CUDA forms of the steps, which import Triton at their first call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from . import steps
+from . import compensation, steps
 from .geometry import Geometry
 from .order import token_order
 
@@ -35,5 +37,19 @@ def select_blocks(
     return select_best(steps.block_scores(q_means, k_means, scale), rows, columns, keep)
 
 
-for _step in (permute_tokens, permute_and_pool, select_blocks):
+def pool_groups(key: Tensor, value: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
+    from ..triton import compensation as kernels
+
+    pools = compensation.empty_pools(key, value, block)
+    kernels.pool_groups(key, value, block, compensation.GROUP, pools)
+    return pools
+
+
+def attend_to_means(*arguments: Any) -> Tensor:
+    from ..triton import compensation as kernels
+
+    return kernels.attend_to_means(*arguments)
+
+
+for _step in (permute_tokens, permute_and_pool, select_blocks, pool_groups, attend_to_means):
     _library.impl(_step.__name__, _step, "CUDA")

@@ -7,6 +7,7 @@ from mindiesd.testing.attention import RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 
 from ..helpers import DTYPES, check_against_reference
+from ..rainfusion.test_compensation import SMALL_BLOCKS, check_call
 
 rainfusion = torch.ops.mindiesd.rainfusionattention
 
@@ -22,6 +23,7 @@ def test_every_sample(instruction_set, dtype):
     for record in (RAINFUSION, *FUSED_LAYERS):
         for sample in record.samples:
             check_against_reference(record, sample.make(dtype), "cpu")
+    check_call(SMALL_BLOCKS, "BSND", "cpu", dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

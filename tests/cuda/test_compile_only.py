@@ -14,7 +14,7 @@ from mindiesd._native.builder import find_nvcc
 from mindiesd.rainfusion import cuda_steps
 from mindiesd.rainfusion.geometry import Clip, Geometry
 from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.triton import attention
+from mindiesd.triton import attention, compensation
 
 from ..helpers import ROOT, run
 from .test_interpreted import as_on_cuda
@@ -35,7 +35,8 @@ def compiled(request, monkeypatch):
         assert kernels[-1].metadata.shared <= SHARED_MEMORY[request.param]
 
     monkeypatch.setattr(JITFunction, "run", compile_instead)
-    monkeypatch.setattr(attention, "architecture", lambda device: request.param // 10)
+    for module in (attention, compensation):
+        monkeypatch.setattr(module, "architecture", lambda device: request.param // 10)
     monkeypatch.setenv("MINDIESD_CUDA_KERNEL", "triton")
     return kernels
 
@@ -54,6 +55,15 @@ def test_triton_rainfusion_steps(compiled):
     _, means = cuda_steps.permute_and_pool(torch.zeros(1, 2, 256, 128).bfloat16(), 2, geometry)
     cuda_steps.select_blocks(means, means, geometry, geometry, 1.0, 1)
     assert [bool(kernel.asm["cubin"]) for kernel in compiled] == [True, True]
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 256)], ids=str)
+def test_triton_compensation(dtype, size, compiled):
+    x, kept = torch.zeros(1, 2, 256, size, dtype=dtype), torch.zeros(1, 2, 2, 2, dtype=torch.int8)
+    *means, _ = cuda_steps.pool_groups(x, x, 128)
+    cuda_steps.attend_to_means(x, *means, kept, x, torch.zeros(1, 2, 256), 256, 128, 32, 1.0)
+    assert len(compiled) == 2
+    assert dtype == torch.float32 or "mma" in compiled[1].asm["ptx"]
 
 
 @pytest.mark.skipif(find_nvcc() is None, reason="no CUDA toolkit")

@@ -2,17 +2,19 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from mindiesd.rainfusion import cuda_steps, steps
+from mindiesd.rainfusion import cuda_steps, steps, windowed
 from mindiesd.rainfusion.geometry import Clip, Geometry
 from mindiesd.testing import FUSED_LAYERS
 from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
 from mindiesd.testing.record import find_operator
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
+from ..rainfusion.test_compensation import SMALL_BLOCKS, check_call
 from .bad_tables import check_bad_entries_are_skipped
 
 # One dtype per sample, in rotation, because the interpreter is slow.
@@ -65,3 +67,16 @@ class TestInterpreted:
             ("select_blocks", (means, means[:, :1], geometry, geometry, -0.5, 7)),
         ):
             torch.testing.assert_close(getattr(cuda_steps, name)(*arguments), getattr(steps, name)(*arguments))
+
+    @pytest.mark.parametrize(
+        ("options", "layout", "dtype"),
+        [
+            (SMALL_BLOCKS | {"scale": -0.2}, "BSND", torch.float32),
+            ({"latent_shape_q": (1, 8, 18), "latent_shape_k": (1, 9, 250), "block_size": 160}, "BNSD", torch.float16),
+        ],
+    )
+    def test_compensation(self, options, layout, dtype, monkeypatch):
+        operators = SimpleNamespace(**vars(steps), pool_groups=cuda_steps.pool_groups)
+        operators.attend_to_means = cuda_steps.attend_to_means
+        monkeypatch.setattr(windowed, "_ops", operators)
+        check_call(options | {"protect_first_frame": False}, layout, "cpu", dtype)

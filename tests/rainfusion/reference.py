@@ -37,7 +37,17 @@ def order_and_protected(tokens, clips, block=128, protect_first_frame=True):
     return order, sorted({position // block for position, token in enumerate(order) if token in special})
 
 
-def token_mask(q, k, q_clips, k_clips, sparsity, scale, block=128, protect_first_frame=True):
+def key_groups(order, block):
+    """For each block, its stretches of 32 keys, as original positions."""
+    return [[part.tolist() for part in tokens.split(32)] for tokens in torch.tensor(order).split(block)]
+
+
+def spread(k, groups):
+    distances = [k[:, :, group] - k[:, :, group].mean(2, keepdim=True) for group in groups]
+    return torch.cat(distances, 2).square().sum(3).mean(2)
+
+
+def token_mask(q, k, q_clips, k_clips, sparsity, scale, block=128, protect_first_frame=True, compensate=False):
     """Which keys each query sees, in the original token order. Tensors are BNSD, with equal head counts."""
     sides = []
     for x, clips in ((q, q_clips), (k, k_clips)):
@@ -46,6 +56,9 @@ def token_mask(q, k, q_clips, k_clips, sparsity, scale, block=128, protect_first
         sides.append((means, protected, torch.tensor(order).argsort() // block))
     (q_means, q_protected, q_block), (k_means, k_protected, k_block) = sides
     affinity = (scale * q_means @ k_means.mT).softmax(-1)
+    if compensate:
+        spreads = torch.stack([spread(k.double(), groups) for groups in key_groups(order, block)], 2)
+        affinity = affinity * spreads[:, :, None] ** 2
     keep = max(1, math.ceil(affinity.shape[-1] * (1 - Fraction(str(sparsity)))))
     mask = affinity.argsort(descending=True).argsort() < keep
     mask[:, :, q_protected] = True
@@ -57,3 +70,15 @@ def attention(q, k, v, mask, scale, dtype):
     wide = torch.promote_types(dtype, torch.float32)
     scores = (q.to(wide) @ k.to(wide).mT * scale).masked_fill(~mask, -torch.inf)
     return (scores.softmax(-1).to(dtype).to(wide) @ v.to(wide)).to(dtype)
+
+
+def compensated_attention(q, k, v, mask, k_clips, block, scale, dtype):
+    """Each key that a query does not see is replaced by its group's mean, so the group counts as often as it has keys."""
+    wide = torch.promote_types(dtype, torch.float32)
+    q, k, v = q.to(wide), k.to(wide), v.to(wide)
+    averaging = torch.zeros(k.shape[2], k.shape[2], dtype=wide)
+    for groups in key_groups(order_and_protected(k.shape[2], k_clips, block)[0], block):
+        for group in map(torch.tensor, groups):
+            averaging[group[:, None], group] = 1 / len(group)
+    k, v = (torch.cat([x, (averaging @ x).to(dtype).to(wide)], 2) for x in (k, v))
+    return attention(q, k, v, torch.cat([mask, ~mask], 3), scale, dtype)

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindiesd.rainfusion.attention import blocks_to_keep
 from mindiesd.rainfusion.geometry import Clip, Geometry
 from mindiesd.rainfusion.order import token_order
+from mindiesd.rainfusion.windowed import blocks_to_keep
 
 from . import reference
 

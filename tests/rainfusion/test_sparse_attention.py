@@ -146,6 +146,7 @@ def spans(*starts_and_shapes):
     ("change", "message"),
     [
         ({"sparse_type": "ada_bsa"}, "'ada_bsa' is not supported"),
+        ({"compensate": "yes"}, "compensate must be a bool"),
         ({"precision": "fp8"}, "precision .* got 'fp8'"),
         ({"precision": "mix"}, "precision .* got 'mix'"),
         ({"input_layout": "TND"}, "input_layout"),

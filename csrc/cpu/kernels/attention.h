@@ -127,6 +127,24 @@ class FlashAttention {
     }
   }
 
+  // A scale of zero has gone into the queries instead.
+  static float scale_of(const QueryTile& tile) { return tile.scale == 0 ? 1 : __builtin_fabsf(tile.scale); }
+
+  static void add_bias(Vec* scores, const KeyTile& keys, float scale) {
+    for (int key = 0; key < keys.keys; ++key) {
+      const Vec bias = splat(keys.bias[key] / scale);
+      for (int v = 0; v < kVecs; ++v) scores[key * kVecs + v] += bias;
+    }
+  }
+
+  static void merge_earlier(const QueryTile& tile, int q, float lse, float* token) {
+    const float earlier_lse = static_cast<const float*>(tile.earlier_lse.data)[q * tile.earlier_lse.stride];
+    const float own = 1 / (1 + __builtin_expf(earlier_lse - lse));
+    float earlier[kMaxHeadDim];
+    convert_row(earlier, row_of(tile.earlier, q), tile.head_dim);
+    for (int d = 0; d < tile.head_dim; ++d) token[d] = own * token[d] + (1 - own) * earlier[d];
+  }
+
   static void write_results(const QueryTile& tile, const Vec* outputs, const Softmax* states) {
     const int dim = tile.head_dim;
     for (int q = 0; q < tile.queries; ++q) {
@@ -136,8 +154,9 @@ class FlashAttention {
       const float* column = reinterpret_cast<const float*>(outputs + panel * round_up(dim, kRows) * kVecs) + q % kWidth;
       float token[kMaxHeadDim];
       for (int d = 0; d < dim; ++d) token[d] = column[d * kWidth] * inverse;
+      const float lse = tile.lse[q * tile.lse_stride] = top * scale_of(tile) + __builtin_logf(sum);
+      if (tile.earlier.data) merge_earlier(tile, q, lse, token);
       convert_row(row_of(tile.out, q), token, dim);
-      tile.lse[q * tile.lse_stride] = top * __builtin_fabsf(tile.scale) + __builtin_logf(sum);
     }
   }
 
@@ -147,7 +166,7 @@ class FlashAttention {
     Bits* queries = static_cast<Bits*>(scratch);
     Vec* outputs = reinterpret_cast<Vec*>(queries + kPanels * query_vecs);
     Vec* scores = outputs + kPanels * output_vecs;
-    const float to_log2 = tile.scale == 0 ? 1 : __builtin_fabsf(tile.scale) * kLog2E;
+    const float to_log2 = scale_of(tile) * kLog2E;
 
     pack_queries(tile, reinterpret_cast<Word*>(queries));
     __builtin_memset(outputs, 0, panels * output_vecs * sizeof(Vec));
@@ -162,6 +181,7 @@ class FlashAttention {
       for (int panel = 0; panel < panels; ++panel) {
         Vec keep[kVecs];
         Product::multiply(keys, queries + panel * query_vecs, next->keys, words(dim), scores, nullptr, unit);
+        if (next->bias) add_bias(scores, *next, scale_of(tile));
         weigh(scores, next->keys, to_log2, states[panel], keep);
         Product::multiply(values, reinterpret_cast<const Bits*>(scores), dim, words(next->keys),
                           outputs + panel * output_vecs, keep, unit);

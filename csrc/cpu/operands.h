@@ -1,0 +1,36 @@
+// Hands ATen's tensors to the attention kernel, which knows nothing of them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/native/CPUBlas.h>
+#include <ATen/ops/empty.h>
+
+#include "cpu/kernels/kernels.h"
+
+namespace mindiesd::cpu {
+
+inline void aten_matrix_unit(int m, int n, int k, bool accumulate, const void* a, const void* b, float* c) {
+  at::native::cpublas::brgemm(m, n, k, k, n, n, accumulate, static_cast<const at::BFloat16*>(a),
+                              static_cast<const at::BFloat16*>(b), c, /*is_vnni=*/true);
+}
+
+inline const AttentionKernel& attention_kernel(const Kernels& kernels, at::ScalarType type) {
+  const Dtype dtype = type == at::kFloat ? Dtype::kFloat32 : type == at::kHalf ? Dtype::kFloat16 : Dtype::kBFloat16;
+  return kernels.attention[static_cast<int>(dtype)];
+}
+
+inline at::Tensor with_contiguous_rows(const at::Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+}
+
+inline at::Tensor byte_buffer(int64_t bytes) { return at::empty({bytes}, at::kByte); }  // ATen aligns to 64 bytes
+
+// Of a [samples, heads, tokens, ...] view.
+inline Rows rows_from(const at::Tensor& view, int64_t sample, int64_t head, int64_t token) {
+  const int64_t offset = sample * view.stride(0) + head * view.stride(1) + token * view.stride(2);
+  // Reading through const_data_ptr leaves copy-on-write inputs shared.
+  char* base = static_cast<char*>(const_cast<void*>(view.const_data_ptr()));
+  return {base + offset * view.element_size(), view.stride(2)};
+}
+
+}  // namespace mindiesd::cpu

@@ -1,0 +1,155 @@
+"""The two steps of mindiesd.rainfusion.compensation, each in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .attention import _fitting, architecture, choose_tiling
+from .attention_kernel import _LOG2_E, _dot, _head_of, _load_rows
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "blocks", "groups"])
+def _pool(
+    key: tl.tensor,
+    value: tl.tensor,
+    key_means: tl.tensor,
+    value_means: tl.tensor,
+    spread: tl.tensor,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
+    heads: tl.int32,
+    tokens: tl.int32,
+    blocks: tl.int32,
+    groups: tl.int32,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    block, head, sample = program % blocks, program // blocks % heads, program // blocks // heads
+    keys = (_head_of(key, key_strides, sample, head), key_strides[2], key_strides[3])
+    values = (_head_of(value, value_strides, sample, head), value_strides[2], value_strides[3])
+    size, channels = tl.minimum(BLOCK, tokens - block * BLOCK).to(tl.int32), tl.arange(0, TILE_D)
+    first_group = (sample * heads + head) * groups + block * ((BLOCK + GROUP - 1) // GROUP)
+    squares = tl.zeros([GROUP, TILE_D], tl.float32)
+    for start in range(0, size, GROUP):
+        rows, count = start + tl.arange(0, GROUP), tl.minimum(size - start, GROUP)
+        k = _load_rows(keys, block * BLOCK + rows, rows < size, DIM, TILE_D).to(tl.float32)
+        v = _load_rows(values, block * BLOCK + rows, rows < size, DIM, TILE_D).to(tl.float32)
+        mean, target = tl.sum(k, 0) / count, (first_group + start // GROUP) * DIM + channels
+        tl.store(key_means + target, mean, channels < DIM)
+        tl.store(value_means + target, tl.sum(v, 0) / count, channels < DIM)
+        distances = tl.where((rows < size)[:, None], k - mean[None, :], 0.0)
+        squares += distances * distances
+    tl.store(spread + program, tl.sum(squares) / size)
+
+
+def pool_groups(key: Tensor, value: Tensor, block: int, group: int, pools: tuple[Tensor, Tensor, Tensor]) -> None:
+    _, heads, tokens, size = key.shape
+    with torch.cuda.device_of(key):
+        _pool[(pools[2].numel(),)](
+            *(key, value, *pools, key.stride(), value.stride(), heads, tokens, pools[2].shape[2], pools[0].shape[2]),
+            BLOCK=block,
+            GROUP=group,
+            DIM=size,
+            TILE_D=triton.next_power_of_2(size),
+        )
+
+
+@triton.jit(do_not_specialize=["heads", "heads_per_key", "tokens", "key_tokens", "groups", "q_blocks"])
+def _attend(
+    query: tl.tensor,
+    key_means: tl.tensor,
+    value_means: tl.tensor,
+    kept: tl.tensor,
+    sparse: tl.tensor,
+    sparse_lse: tl.tensor,
+    out: tl.tensor,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
+    kept_strides: tl.tuple,
+    sparse_strides: tl.tuple,
+    lse_strides: tl.tuple,
+    out_strides: tl.tuple,
+    heads: tl.int32,
+    heads_per_key: tl.int32,
+    tokens: tl.int32,
+    key_tokens: tl.int32,
+    groups: tl.int32,
+    q_blocks: tl.int32,
+    scale: tl.float32,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    TILES: tl.constexpr = (BLOCK + TILE_Q - 1) // TILE_Q
+    PER_BLOCK: tl.constexpr = (BLOCK + GROUP - 1) // GROUP
+    row, offsets = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE_Q + tl.arange(0, TILE_Q)
+    sample, head, q_block = row // q_blocks // heads, row // q_blocks % heads, row % q_blocks
+    rows = q_block * BLOCK + offsets
+    present = (offsets < BLOCK) & (rows < tokens)
+    queries = (_head_of(query, query_strides, sample, head), query_strides[2], query_strides[3])
+    keys = (_head_of(key_means, key_strides, sample, head // heads_per_key), key_strides[2], key_strides[3])
+    values = (_head_of(value_means, value_strides, sample, head // heads_per_key), value_strides[2], value_strides[3])
+    earlier = (_head_of(sparse, sparse_strides, sample, head), sparse_strides[2], sparse_strides[3])
+    kept_row = _head_of(kept, kept_strides, sample, head) + q_block.to(tl.int64) * kept_strides[2]
+
+    # The softmax goes on from the sparse result, which enters as one key of weight 1.
+    q = _load_rows(queries, rows, present, DIM, TILE_D)
+    mixed, total = _load_rows(earlier, rows, present, DIM, TILE_D).to(tl.float32), tl.full([TILE_Q], 1.0, tl.float32)
+    lse = _head_of(sparse_lse, lse_strides, sample, head) + rows.to(tl.int64) * lse_strides[2]
+    top = tl.load(lse, present, other=0.0) * _LOG2_E
+    for start in range(0, groups, TILE_K):
+        members = start + tl.arange(0, TILE_K)
+        blocks, real = members // PER_BLOCK, members < groups
+        sizes = tl.minimum(tl.minimum(key_tokens - blocks * BLOCK, BLOCK) - members % PER_BLOCK * GROUP, GROUP)
+        is_exact = tl.load(kept_row + blocks.to(tl.int64) * kept_strides[3], real, other=1) != 0
+        bias = tl.where(is_exact, float("-inf"), tl.log2(tl.maximum(sizes, 1).to(tl.float32)))
+        scores = _dot(q, _load_rows(keys, members, real, DIM, TILE_D).T, None) * (scale * _LOG2_E) + bias[None, :]
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, remains = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * remains + tl.sum(weights, 1)
+        v = _load_rows(values, members, real, DIM, TILE_D)
+        mixed = _dot(weights.to(v.dtype), v, mixed * remains[:, None])
+
+    channels = tl.arange(0, TILE_D).to(tl.int64)[None, :]
+    target = _head_of(out, out_strides, sample, head) + rows.to(tl.int64)[:, None] * out_strides[2]
+    tl.store(target + channels * out_strides[3], mixed * (1 / total)[:, None], present[:, None] & (channels < DIM))
+
+
+def attend_to_means(
+    query: Tensor,
+    key_means: Tensor,
+    value_means: Tensor,
+    kept: Tensor,
+    sparse: Tensor,
+    sparse_lse: Tensor,
+    key_tokens: int,
+    block: int,
+    group: int,
+    scale: float,
+) -> Tensor:
+    _, heads, tokens, size = query.shape
+    channels, out = _fitting(size, 256), torch.empty_like(sparse)
+    tiling = choose_tiling(architecture(query.device), query.element_size(), channels)
+    tile_q, tensors = _fitting(block, tiling.queries), (query, key_means, value_means, kept, sparse, sparse_lse, out)
+    with torch.cuda.device_of(query):
+        _attend[(kept.shape[:3].numel() * triton.cdiv(block, tile_q),)](
+            *(*tensors, *(x.stride() for x in tensors)),
+            *(heads, heads // key_means.shape[1], tokens, key_tokens, key_means.shape[2], kept.shape[2], scale),
+            BLOCK=block,
+            GROUP=group,
+            DIM=size,
+            TILE_Q=tile_q,
+            TILE_K=tiling.keys,
+            TILE_D=channels,
+            num_warps=8 if tile_q == 128 else tiling.warps,  # the bias leaves four too few registers
+            num_stages=tiling.stages,
+        )
+    return out
