@@ -1,0 +1,1 @@
+"""RainFusion in other libraries. Import `diffusers` or `distributed` from here by name; neither loads the other."""
