@@ -8,13 +8,13 @@ import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch.nn.attention import SDPBackend
-from torch.overrides import TorchFunctionMode
 
 from mindiesd import ParametersInvalid
 from mindiesd.integrations.diffusers import disable_rainfusion, enable_rainfusion
 from mindiesd.utils import ModelExecError
 
 from . import models
+from .host_reads import HostReads
 from .models import BLOCK, MODELS, TEXT, VIDEO, assert_close, differ, expected
 
 
@@ -110,18 +110,6 @@ def test_dense_steps_keep_the_chosen_back_end(chosen_first, monkeypatch):
     disable_rainfusion(model)
     model(**inputs)
     assert kernels == [SDPBackend.MATH] * 4
-
-
-class HostReads(TorchFunctionMode):
-    """Counts the calls that would wait for an accelerator, and does so on any device."""
-
-    NAMES = ("tolist", "item", "cpu", "numpy", "equal", "nonzero", "unique", "masked_select")
-    CONVERSIONS = ("__bool__", "__int__", "__float__", "__index__")
-    count = 0
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.count += getattr(func, "__name__", None) in self.NAMES + self.CONVERSIONS
-        return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize(

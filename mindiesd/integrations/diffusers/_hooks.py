@@ -53,7 +53,7 @@ class ForwardHooks:
         for handle in self.handles:
             handle.remove()
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before(self, transformer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check_processors(transformer)
         arguments = self.model.name_arguments(args, kwargs)
@@ -66,7 +66,7 @@ class ForwardHooks:
         dense = self.dense_steps and self.steps.advance(values["timestep"][0]) < self.dense_steps
         self.state.running, self.state.layout = True, None if dense else layout
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(self, transformer: Any, args: tuple[Any, ...], output: Any) -> None:
         if output is not None and output[0].requires_grad:
             # Gradient checkpointing runs the blocks again, perhaps after other forward calls with other layouts.

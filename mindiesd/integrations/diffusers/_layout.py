@@ -24,7 +24,7 @@ class Layout:
     text_first: bool = False
     loose_tokens: int = 0  # with the text first: the tokens after the last grid
     unpadded: tuple[Tensor, ...] | None = None  # each sample's positions that are not padding; None if all are real
-    accounts_for_mask: bool = False
+    accounts_for_mask: bool = False  # the model hands attention a mask, and `unpadded` says the same
 
 
 def as_shapes(grids: Sequence[Grid], device: torch.device) -> tuple[Tensor, ...]:

@@ -1,5 +1,6 @@
 """The supported transformers: where their self-attention is, and how to read a layout from their arguments."""
 
+import abc
 import inspect
 import math
 import warnings
@@ -15,7 +16,7 @@ from ._image_ids import leading_grids
 from ._layout import Grid, Layout, as_shapes
 
 
-class Model:
+class Model(abc.ABC):
     transformer_class: ClassVar[Any]
 
     def attention_layers(self, transformer: Any) -> list[Any]:
@@ -30,8 +31,9 @@ class Model:
         """What `layout` needs on the host. The caller fetches it all at once, as flat lists."""
         return {}
 
+    @abc.abstractmethod
     def layout(self, config: Any, arguments: dict[str, Any], values: dict[str, list[float]], block: int) -> Layout:
-        raise NotImplementedError
+        """Reads one call's layout without waiting for the device."""
 
 
 def _patch_grid(arguments: dict[str, Any], patch: Grid) -> tuple[Tensor, ...]:
@@ -113,7 +115,10 @@ class Flux(Model):
                 "little text to fill the blocks between the images",
                 stacklevel=1,
             )
-        return Layout(as_shapes(grids, arguments["hidden_states"].device), True, loose, unpadded, mask is not None)
+        shapes = as_shapes(grids, arguments["hidden_states"].device)
+        return Layout(
+            shapes, text_first=True, loose_tokens=loose, unpadded=unpadded, accounts_for_mask=mask is not None
+        )
 
     @staticmethod
     def _sparse_grids(flat_ids: list[float], text: int, block: int) -> list[Grid]:

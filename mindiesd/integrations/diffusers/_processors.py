@@ -98,7 +98,7 @@ class SparseProcessor:
 # The signatures are spelt out because diffusers drops the keywords that a processor's signature does not name.
 
 
-class SparseWanProcessor(SparseProcessor, WanAttnProcessor):
+class SparseWanProcessor(SparseProcessor, WanAttnProcessor):  # type: ignore[misc]
     def __call__(
         self,
         attn: Any,
@@ -111,7 +111,7 @@ class SparseWanProcessor(SparseProcessor, WanAttnProcessor):
         return self._run(process, attn, hidden_states, encoder_hidden_states, attention_mask, rotary_emb)
 
 
-class SparseHunyuanVideoProcessor(SparseProcessor, HunyuanVideoAttnProcessor2_0):
+class SparseHunyuanVideoProcessor(SparseProcessor, HunyuanVideoAttnProcessor2_0):  # type: ignore[misc]
     def __call__(
         self,
         attn: Any,
@@ -124,7 +124,7 @@ class SparseHunyuanVideoProcessor(SparseProcessor, HunyuanVideoAttnProcessor2_0)
         return self._run(process, attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
 
-class SparseFluxProcessor(SparseProcessor, FluxAttnProcessor):
+class SparseFluxProcessor(SparseProcessor, FluxAttnProcessor):  # type: ignore[misc]
     def __call__(
         self,
         attn: Any,
@@ -137,7 +137,7 @@ class SparseFluxProcessor(SparseProcessor, FluxAttnProcessor):
         return self._run(process, attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
 
 
-class SparseFluxIPAdapterProcessor(SparseProcessor, FluxIPAdapterAttnProcessor):
+class SparseFluxIPAdapterProcessor(SparseProcessor, FluxIPAdapterAttnProcessor):  # type: ignore[misc]
     def __call__(
         self,
         attn: Any,

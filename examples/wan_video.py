@@ -1,0 +1,80 @@
+"""Generates a video with a Wan checkpoint and RainFusion. Needs diffusers, transformers, imageio and imageio-ffmpeg."""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import mindiesd
+
+# isort: split
+import torch
+
+# diffusers imports torch_npu whenever it is installed, and fails with it where CANN is absent.
+sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", help="a folder, or a name such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
+    parser.add_argument("--prompt", default="A red fox trots through fresh snow at sunrise.")
+    parser.add_argument("--output", type=Path, default=Path("wan.mp4"))
+    parser.add_argument("--height", type=int, default=480)
+    parser.add_argument("--width", type=int, default=832)
+    parser.add_argument("--frames", type=int, default=81)
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--sparsity", type=float, default=0.8)
+    parser.add_argument("--dense-steps", type=int, default=10, help="how many of the first steps stay dense")
+    parser.add_argument("--dense", action="store_true", help="leave RainFusion off, to compare")
+    options = parser.parse_args()
+    if not os.access(options.output.parent, os.W_OK):
+        parser.error(f"cannot write into {options.output.parent}")
+    return options
+
+
+def load(checkpoint: str) -> Any:
+    from diffusers import WanPipeline
+
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Wan's decoder needs float32.
+    dtypes = {"vae": torch.float32, "default": torch.bfloat16 if accelerator else torch.float32}
+    try:
+        return WanPipeline.from_pretrained(checkpoint, dtype=dtypes).to(accelerator or "cpu")
+    except (OSError, ValueError) as error:
+        sys.exit(f"Could not load {checkpoint}: {error}")
+
+
+def main() -> None:
+    options = parse_options()
+    from diffusers.utils import export_to_video
+
+    from mindiesd.integrations.diffusers import enable_rainfusion
+
+    pipeline = load(options.checkpoint)
+    if not options.dense:
+        try:
+            enable_rainfusion(pipeline.transformer, options.sparsity, dense_steps=options.dense_steps)
+        except mindiesd.ParametersInvalid as error:
+            sys.exit(str(error))
+        if pipeline.transformer_2 is not None:  # Wan 2.2's, which takes only the later steps
+            enable_rainfusion(pipeline.transformer_2, options.sparsity)
+
+    start = time.perf_counter()
+    result = pipeline(
+        options.prompt,
+        height=options.height,
+        width=options.width,
+        num_frames=options.frames,
+        num_inference_steps=options.steps,
+        generator=torch.Generator().manual_seed(options.seed),
+    )
+    seconds = time.perf_counter() - start
+    export_to_video(result.frames[0], str(options.output), fps=16)
+    print(f"Generated {len(result.frames[0])} frames in {seconds:.1f} s, and saved them to {options.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+import os
+import runpy
+import sys
+
+import diffusers.utils
+import imageio
+import numpy
+import pytest
+import torch
+from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipeline
+from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
+
+from ..helpers import ROOT, run
+from . import models
+
+
+def run_wan_example(monkeypatch, *arguments):
+    """In this process, because importing diffusers takes longer than the example."""
+    monkeypatch.setattr(sys, "argv", ["wan_video.py", *map(str, arguments)])
+    runpy.run_path(str(ROOT / "examples/wan_video.py"), run_name="__main__")
+
+
+def save_tiny_wan_2_2(folder):
+    torch.manual_seed(0)
+    vae = {"base_dim": 2, "z_dim": 4, "dim_mult": [1] * 4, "num_res_blocks": 0}
+    text = UMT5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=1)
+    WanPipeline(
+        tokenizer=T5Tokenizer(vocab=[(piece, 0.0) for piece in ("<pad>", "</s>", "<unk>", "▁")], extra_ids=0),
+        text_encoder=UMT5EncoderModel(text),
+        vae=AutoencoderKLWan(**vae, latents_mean=[0.0] * 4, latents_std=[1.0] * 4),
+        scheduler=FlowMatchEulerDiscreteScheduler(),
+        transformer=models.wan(num_layers=1),
+        transformer_2=models.wan(num_layers=1),
+        boundary_ratio=0.3,
+    ).save_pretrained(folder)
+
+
+def test_wan_video(tmp_path, monkeypatch):
+    save_tiny_wan_2_2(tmp_path / "wan")
+    videos, export = [], diffusers.utils.export_to_video
+
+    def keep_and_export(frames, *args, **kwargs):
+        videos.append(frames)
+        export(frames, *args, **kwargs)
+
+    monkeypatch.setattr(diffusers.utils, "export_to_video", keep_and_export)
+    sizes = ("--height", 128, "--width", 128, "--frames", 17, "--steps", 3, "--dense-steps", 1)
+    for choice in (["--dense"], []):
+        run_wan_example(monkeypatch, tmp_path / "wan", *sizes, "--output", tmp_path / "out.mp4", *choice)
+    assert numpy.stack(imageio.v2.mimread(tmp_path / "out.mp4")).shape == (17, 128, 128, 3)
+    dense, sparse = videos
+    assert 0 < numpy.linalg.norm(sparse - dense) < 0.1 * numpy.linalg.norm(dense - dense.mean())
+
+
+def test_wan_video_without_a_checkpoint(tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="Could not load"):
+        run_wan_example(monkeypatch, tmp_path)
+
+
+def test_torchrun():
+    launch = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    output = run(sys.executable, *launch, ROOT / "examples/sequence_parallel.py", env=environment).stdout
+    differences = {line.split(":")[0]: float(line.split()[-1]) for line in output.splitlines() if "ranks;" in line}
+    assert differences == pytest.approx({"dense": 0, "sparse": 0}, abs=1e-5)
