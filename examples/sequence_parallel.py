@@ -55,6 +55,7 @@ def main() -> None:
     device = start_group()
     try:
         compare(options.grid, options.heads, device)
+        dist.barrier()  # torch 2.7's gloo can hang if the group is destroyed straight after a collective
     finally:
         dist.destroy_process_group()
 

@@ -35,7 +35,7 @@ def test_repeated_blocks_share_one_graph():
     for timestep in (900.0, 700.0):
         inputs = models.wan_inputs(timestep)
         assert_close(model(**inputs).sample, expected(plain, inputs, VIDEO))
-    assert graphs.frame_count == 1
+    assert graphs.frame_count == (2 if torch.__version__ < "2.8" else 1)  # 2.7 tells any two processors apart
 
 
 def test_text_lengths_become_symbolic():

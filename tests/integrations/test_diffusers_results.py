@@ -9,7 +9,6 @@ from peft import LoraConfig
 
 from mindiesd import ParametersInvalid
 from mindiesd.integrations.diffusers import disable_rainfusion, enable_rainfusion
-from mindiesd.testing.record import to_device
 
 from . import models
 from .models import BLOCK, IMAGE, MODELS, TEXT, VIDEO, assert_close, differ, expected, image_ids
@@ -40,11 +39,13 @@ def test_model(name, fused):
 
 @torch.no_grad()
 def test_default_settings_in_half_precision(device):
-    model, inputs = models.hunyuan(), models.hunyuan_inputs()
-    inputs["hidden_states"] = torch.randn(2, 4, 5, 16, 32)
-    dense, wanted = model(**inputs).sample, expected(model, inputs, [(5, 8, 16)], block=128)
+    model, inputs = models.flux(), models.flux_inputs(500.0, image_ids(16, 40))
+    mask = torch.arange(TEXT + 640) >= torch.tensor([[2], [5]])
+    padded = inputs | {"joint_attention_kwargs": {"attention_mask": mask}}
+    dense, wanted = model(**padded).sample, expected(model, padded, [(1, 16, 40)], block=128)
     enable_rainfusion(model.to(device, torch.float16))
-    result = model(**to_device({name: x.half() for name, x in inputs.items()}, device)).sample.float().cpu()
+    halves = {name: x.to(device, torch.float16) for name, x in inputs.items()}
+    result = model(**halves, joint_attention_kwargs={"attention_mask": mask.to(device)}).sample.float().cpu()
     assert (result - wanted).norm() < 0.2 * (dense - wanted).norm()
 
 

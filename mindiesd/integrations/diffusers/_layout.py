@@ -51,13 +51,15 @@ def _attend_without_padding(q: Tensor, k: Tensor, v: Tensor, layout: Layout, opt
     for index, grid in enumerate(layout.grids):
         spans.append({"start": start, "latent_shape": grid.shape[:3]})
         start = start + sizes[index]
+    # BSND saves diffusers a copy of the result, but with several samples torch.compile would fix the token count.
+    input_layout, axis = ("BSND", 1) if q.shape[0] == 1 else ("BNSD", 2)
     return sparse_attention(
-        q,
-        k,
-        v,
-        input_layout="BSND",
+        q.transpose(1, axis),
+        k.transpose(1, axis),
+        v.transpose(1, axis),
+        input_layout=input_layout,
         sparse_type="rf_v2",
         video_spans=spans,
         protect_first_frame=layout.grids[0].shape[0] > 1,  # an image is all first frame
         **options,
-    )
+    ).transpose(1, axis)

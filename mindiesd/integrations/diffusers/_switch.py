@@ -33,7 +33,7 @@ def enable_rainfusion(
             starts a new generation.
         dense_layers: The blocks that stay dense, counted in the order in which they run, or from the end if negative.
         block_size: Tokens per block.
-        compensate: Passed to `sparse_attention`.
+        compensate: Let the dropped keys take part through their means, as in `sparse_attention`.
 
     Raises:
         ParametersInvalid: An argument is wrong, or the model is not supported. The model is then left as it was.
