@@ -1,4 +1,4 @@
-# The native build. mindiesd/_native/build.py configures it, for pip and for rebuilds at import alike.
+# The native build. mindiesd/_native/builder.py configures it, for pip and for rebuilds at import alike.
 cmake_minimum_required(VERSION 3.24)
 project(mindiesd LANGUAGES CXX)
 

@@ -10,10 +10,13 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without CANN, torch_npu would break `import torch`.
 export TORCH_DEVICE_BACKEND_AUTOLOAD := 0
+# The tests start many processes, and each would compile torch's Python again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-device sanitize-cuda lint format demo install cross-tools
 
-test: lint install cross-tools
+test:
+	$(MAKE) --no-print-directory --jobs 3 install lint cross-tools
 	PATH="$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
 	  $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
@@ -27,7 +30,7 @@ sanitize-cuda:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	  $(PYTHON) -m pytest -q -m cuda tests/cuda/test_on_gpu.py tests/ops/test_records.py tests/rainfusion -k "$(SANITIZED)"
 
-lint: install
+lint: $(VENV)/requirements.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

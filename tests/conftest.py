@@ -4,6 +4,7 @@ The stand-in for CANN must be on the loader's path from the start, so tests/npu/
 marked `npu` again in child processes.
 """
 
+import gc
 import os
 import sys
 
@@ -18,6 +19,7 @@ from . import cann
 
 # Children that import torch first must survive a torch_npu that has no CANN.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+gc.set_threshold(100_000)  # with torch imported, the default spends much of a compilation on collecting
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 

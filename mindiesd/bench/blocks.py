@@ -1,5 +1,6 @@
 """One of diffusers' transformer blocks at full width: MindieSDBackend beside eager and plain torch.compile."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ def flux(setting: Setting) -> Block:
 
 def _seconds_between_products(run: Run) -> float:
     """On a CPU the matrix products, which are the same in every candidate, would hide the difference in their noise."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
     with torch.profiler.profile() as profile, torch.profiler.record_function("block"):
         run()
     times = {event.key: event.cpu_time_total for event in profile.key_averages()}

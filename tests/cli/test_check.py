@@ -1,6 +1,5 @@
 import os
 import shlex
-import sys
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from mindiesd.testing import RECORDS, accuracy
 from mindiesd.testing.record import find_operator
 
 from .. import cann
-from ..helpers import ROOT, run, run_python
+from ..helpers import ROOT, run_python
 
 
 @pytest.fixture
@@ -80,10 +79,9 @@ def test_bad_usage(arguments, message, mindiesd):
     assert message in mindiesd("check", *arguments, code=2)
 
 
-def test_a_missing_device_says_why():
-    result = run(sys.executable, "-m", "mindiesd", "check", "--device", "npu:999", check=False, cwd=ROOT)
-    assert result.returncode == 2
-    assert result.stderr.startswith(("error: npu is unavailable: torch_npu", "error: there is no npu:999"))
+def test_a_missing_device_says_why(mindiesd):
+    output = mindiesd("check", "--device", "npu:999", code=2)
+    assert output.startswith(("error: npu is unavailable: torch_npu", "error: there is no npu:999"))
 
 
 def test_ops_shows_the_latest_results(mindiesd, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mindiesd.compilation import MindieSDBackend
+from mindiesd.integrations.diffusers import enable_rainfusion
 from mindiesd.testing.accuracy import assert_accurate
 
 from . import models
@@ -75,16 +76,21 @@ def test_a_whole_model(name, blocks, dtype, device, graphs, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("wan", torch.float16), ("flux", torch.float32), ("qwen_image", torch.bfloat16)], ids=str
+    ("name", "dtype", "target"),
+    [
+        ("qwen_image", torch.bfloat16, "cpu"),
+        pytest.param("flux", torch.float32, "npu", marks=pytest.mark.npu),
+        pytest.param("wan", torch.float16, "cuda", marks=pytest.mark.cuda),
+    ],
+    ids=str,
 )
-def test_a_block_with_dynamic_shapes(name, dtype, device, monkeypatch, request):
-    if name != "qwen_image":  # one goes through Inductor's code generator, which takes long
-        request.getfixturevalue("graphs")
+def test_a_block_with_dynamic_shapes(name, dtype, target, monkeypatch):
+    """Through Inductor's code generator too. One model for each device, because this takes long."""
     model, _ = build(name, dtype)
-    compiled, backend = moved(model, device), MindieSDBackend(force=True)
+    compiled, backend = moved(model, target), MindieSDBackend(force=True)
     first_block(compiled).compile(backend=backend, dynamic=True, fullgraph=True)
     for size in (4, 9):
-        compare(compiled, model, build(name, dtype, size=size)[1], device, monkeypatch)
+        compare(compiled, model, build(name, dtype, size=size)[1], target, monkeypatch)
     assert backend.report.graphs == 1
     assert backend.report.applied == PER_BLOCK[name]
 
@@ -101,3 +107,19 @@ def test_training_keeps_its_gradients(device, graphs):
     assert backend.report.applied["rope"] == 2
     for ours, exact, _ in zip(*(first_block(version).parameters() for version in versions), strict=True):
         torch.testing.assert_close(ours.grad.cpu().double(), exact.grad, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["wan", "flux"])
+@torch.no_grad()
+def test_with_rainfusion_enabled(name, graphs):
+    """The fusions are those of the dense model, around a sparse attention."""
+    model, arguments = build(name, torch.float32, size=16)
+    dense, backend = model(**arguments)[0], MindieSDBackend(force=True)
+    enable_rainfusion(model, block_size=8, compensate=name == "wan")
+    sparse = model(**arguments)[0]
+    first_block(model).compile(backend=backend, fullgraph=True)
+    assert (model(**arguments)[0] - sparse).norm() < 0.01 * (dense - sparse).norm()
+    assert backend.report.applied == PER_BLOCK[name]
+    called = {str(node.target) for node in graphs[0].graph.nodes}
+    assert "mindiesd.rainfusionattention.default" in called
+    assert ("mindiesd_internal.attend_to_means.default" in called) == (name == "wan")

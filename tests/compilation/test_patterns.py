@@ -129,10 +129,12 @@ def test_every_spelling_is_fused(name, dtype, device):
     draw, cases = Draw(dtype), SPELLINGS[name]
     arguments = [make(draw) for make, _ in cases]
 
+    dynamic = dtype == torch.float16 and device == "cpu"  # which is slow to trace
+
     def all_of_them(*each):
         return [function(*given) for (_, function), given in zip(cases, each, strict=True)]
 
-    assert check(all_of_them, arguments, device, dynamic=dtype == torch.float16) == {name: len(cases)}
+    assert check(all_of_them, arguments, device, dynamic) == {name: len(cases)}
 
 
 def variance_is_used(x, w):

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from mindiesd._native.loader import native
 from mindiesd.testing import FUSED_LAYERS
+from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention import RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 
@@ -19,10 +22,20 @@ def instruction_set(request, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_sample(instruction_set, dtype):
-    for record in (RAINFUSION, *FUSED_LAYERS):
-        for sample in record.samples:
-            check_against_reference(record, sample.make(dtype), "cpu")
+@pytest.mark.parametrize("record", [RAINFUSION, *FUSED_LAYERS], ids=lambda record: record.name)
+def test_every_sample(record, dtype, monkeypatch):
+    for sample in record.samples:
+        arguments = sample.make(dtype)
+        # The references take far longer than the kernels.
+        references = {precision: record.reference(arguments, precision) for precision in (torch.float64, dtype)}
+        computed = replace(record, reference=lambda _, precision, references=references: references[precision])
+        for name in native.facts.instruction_sets():
+            monkeypatch.setenv("MINDIESD_CPU_ISA", name)
+            assert judge(computed, arguments, "cpu").passes, (sample.name, name)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_compensation(instruction_set, dtype):
     check_call(SMALL_BLOCKS, "BSND", "cpu", dtype)
 
 

@@ -24,6 +24,8 @@ SAMPLES = [
     for j, sample in enumerate(record.samples)
     # The mask becomes tables before it reaches the kernel, so a few of its samples suffice.
     if record.name != "block_sparse_attention" or sample.name in ("packed_batch", "padded_batch")
+    # The types of norm_rope_concat only choose among stages that the kernel has in other operators too.
+    if not sample.name.startswith("types_") or j % 7 == 0
 ]
 
 

@@ -1,6 +1,7 @@
 """Clean copies of the project, and environments that share this one's torch instead of downloading it."""
 
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -19,16 +20,20 @@ print(mindiesd._native.loader.native.folder)
 """
 
 
-def quick_compiler(folder):
-    """These tests are about where things go, and optimising would double their time."""
-    script = folder / "quick-c++"
-    script.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+@pytest.fixture(scope="session")
+def compiler(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("objects")
+    script, command = (
+        folder / "quick-c++",
+        [sys.executable, "-IS", Path(__file__).with_name("quick_compiler.py"), folder],
+    )
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
     script.chmod(0o755)
     return str(script)
 
 
 class Environment:
-    def __init__(self, folder, hidden=()):
+    def __init__(self, folder, compiler, hidden=()):
         self.folder, self.python = folder, folder / "bin/python"
         run(sys.executable, "-m", "venv", "--without-pip", folder)
         self.packages = next(folder.glob("lib/python*/site-packages"))
@@ -38,7 +43,7 @@ class Environment:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("MINDIESD_", "TORCH_DEVICE", "PYTHONPATH"))
         }
-        self.variables = inherited | {"MINDIESD_CACHE_DIR": str(folder / "cache"), "CXX": quick_compiler(folder)}
+        self.variables = inherited | {"MINDIESD_CACHE_DIR": str(folder / "cache"), "CXX": compiler}
 
     def install(self, *arguments):
         run(self.python, "-m", "pip", "install", *arguments, env=self.variables, cwd=self.folder)
@@ -58,8 +63,8 @@ def checkout(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def installed(checkout, tmp_path_factory):
+def installed(checkout, compiler, tmp_path_factory):
     """From git under pip's build isolation, with no torch_npu."""
-    environment = Environment(tmp_path_factory.mktemp("installed"), hidden=("torch_npu",))
+    environment = Environment(tmp_path_factory.mktemp("installed"), compiler, hidden=("torch_npu",))
     environment.install(f"git+{checkout.as_uri()}")
     return environment

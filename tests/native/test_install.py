@@ -18,12 +18,13 @@ def test_an_isolated_build_uses_the_users_torch(installed):
     assert (installed.packages / "torch").is_symlink()
     assert (installed.packages / "mindiesd/py.typed").exists()
     report = json.loads(run(installed.folder / "bin/mindiesd", "info", "--json", env=installed.variables).stdout)
+    installed.run("import mindiesd, torch; assert torch._dynamo.lookup_backend('mindiesd').report.graphs == 0")
     assert report["build"]["torch"] == torch.__version__
     assert report["npu"] == {"status": "unavailable: torch_npu is not installed", "built": False}
 
 
-def test_a_wheel_from_the_sdist_with_torch_npu(checkout, tmp_path, stand_in_folder):
-    environment = Environment(tmp_path / "venv")
+def test_a_wheel_from_the_sdist_with_torch_npu(checkout, compiler, tmp_path, stand_in_folder):
+    environment = Environment(tmp_path / "venv", compiler)
     run(
         environment.python,
         "-m",

@@ -86,7 +86,9 @@ def test_opcheck(record, name, device):
         checks.append("test_autograd_registration")
     # This one compares outputs, and NaN equals nothing. test_compiles covers the rest.
     if not (device == "npu" and record.nan_on_npu):
-        checks.append("test_aot_dispatch_dynamic")
+        checks.append(
+            "test_aot_dispatch_static" if device == "npu" else "test_aot_dispatch_dynamic"
+        )  # the fakes are shared
     arguments = to_device(record.samples[0].make(torch.bfloat16), device)
     for value in arguments.values():
         if isinstance(value, torch.Tensor) and value.is_floating_point():

@@ -73,7 +73,7 @@ def attention(q, k, v, mask, scale, dtype):
 
 
 def compensated_attention(q, k, v, mask, k_clips, block, scale, dtype):
-    """Each key that a query does not see is replaced by its group's mean, so the group counts as often as it has keys."""
+    """Each key that a query does not see is replaced by its group's mean, which so counts once for each member."""
     wide = torch.promote_types(dtype, torch.float32)
     q, k, v = q.to(wide), k.to(wide), v.to(wide)
     averaging = torch.zeros(k.shape[2], k.shape[2], dtype=wide)

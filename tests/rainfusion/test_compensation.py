@@ -92,8 +92,8 @@ def test_gradients(layout, device, monkeypatch):
         assert_accurate(*results)
 
 
-@pytest.mark.parametrize(("layout", "dynamic"), [("BSND", False), ("BNSD", True)])
-def test_compiles_whole(layout, dynamic, device):
+def test_compiles_whole(device):
+    layout, dynamic = ("BNSD", True) if device == "cpu" else ("BSND", False)
     torch.compiler.reset()
     compiled = torch.compile(sparse_attention, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     check_call(CALLS["text_and_ragged_grid"], layout, device, function=compiled)

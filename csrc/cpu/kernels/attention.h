@@ -87,11 +87,18 @@ class FlashAttention {
     const int depth = words(tile.head_dim);
     const uint32_t flip = tile.scale >= 0 ? 0 : kPerWord == 1 ? 0x80000000 : 0x80008000;
     const uint32_t kept = tile.scale == 0 ? 0 : 0xffffffff;
-    for (int q = 0; q < round_up(tile.queries, kWidth); ++q) {
-      Word token[kMaxHeadDim];
-      read_token(token, row_of(tile.query, smaller(q, tile.queries - 1)), tile.head_dim);
-      Word* column = packed + q / kWidth * depth * kWidth + q % kWidth;
-      for (int d = 0; d < depth; ++d) column[d * kWidth] = (token[d] ^ flip) & kept;
+    Word tokens[kLanes][kMaxHeadDim] = {};
+    for (int first = 0; first < round_up(tile.queries, kWidth); first += kLanes) {
+      for (int i = 0; i < kLanes; ++i) {
+        read_token(tokens[i], row_of(tile.query, smaller(first + i, tile.queries - 1)), tile.head_dim);
+      }
+      Word* columns = packed + first / kWidth * depth * kWidth + first % kWidth;
+      for (int d = 0; d < depth; d += kLanes) {
+        Vec square[kLanes];
+        for (int i = 0; i < kLanes; ++i) square[i] = cast_bits<Vec>((read<Bits>(tokens[i] + d) ^ flip) & kept);
+        transpose(square);
+        for (int i = 0; i < smaller(kLanes, depth - d); ++i) write(columns + (d + i) * kWidth, square[i]);
+      }
     }
   }
 
@@ -147,16 +154,22 @@ class FlashAttention {
 
   static void write_results(const QueryTile& tile, const Vec* outputs, const Softmax* states) {
     const int dim = tile.head_dim;
-    for (int q = 0; q < tile.queries; ++q) {
-      const int panel = q / kWidth, v = q % kWidth / kLanes, lane = q % kLanes;
-      const float sum = states[panel].sum[v][lane], top = states[panel].maximum[v][lane];
-      const float inverse = sum == 0 ? 0 : 1 / sum;
-      const float* column = reinterpret_cast<const float*>(outputs + panel * round_up(dim, kRows) * kVecs) + q % kWidth;
-      float token[kMaxHeadDim];
-      for (int d = 0; d < dim; ++d) token[d] = column[d * kWidth] * inverse;
-      const float lse = tile.lse[q * tile.lse_stride] = top * scale_of(tile) + __builtin_logf(sum);
-      if (tile.earlier.data) merge_earlier(tile, q, lse, token);
-      convert_row(row_of(tile.out, q), token, dim);
+    for (int first = 0; first < tile.queries; first += kLanes) {
+      const int panel = first / kWidth, v = first % kWidth / kLanes;
+      const Vec sum = states[panel].sum[v], top = states[panel].maximum[v], inverse = sum == 0 ? Vec{} : 1 / sum;
+      const Vec* columns = outputs + panel * round_up(dim, kRows) * kVecs + v;
+      float tokens[kLanes][kMaxHeadDim];
+      for (int d = 0; d < dim; d += kLanes) {
+        Vec square[kLanes];
+        for (int i = 0; i < kLanes; ++i) square[i] = columns[smaller(d + i, dim - 1) * kVecs] * inverse;
+        transpose(square);
+        for (int i = 0; i < kLanes; ++i) store(tokens[i] + d, square[i]);
+      }
+      for (int i = 0, q = first; i < kLanes && q < tile.queries; ++i, ++q) {
+        const float lse = tile.lse[q * tile.lse_stride] = top[i] * scale_of(tile) + __builtin_logf(sum[i]);
+        if (tile.earlier.data) merge_earlier(tile, q, lse, tokens[i]);
+        convert_row(row_of(tile.out, q), tokens[i], dim);
+      }
     }
   }
 
@@ -173,6 +186,13 @@ class FlashAttention {
     Softmax states[kPanels] = {};
     for (Softmax& state : states) {
       for (Vec& top : state.maximum) top = splat(-__FLT_MAX__);
+    }
+
+    for (int q = 0; q < tile.queries; ++q) {  // scattered rows would each stall write_results
+      for (int d = 0; d < dim; d += kBufferAlignment / sizeof(T)) {
+        __builtin_prefetch(row_of(tile.out, q) + d, /*for writing*/ 1, /*into L2*/ 2);
+        if (tile.earlier.data) __builtin_prefetch(row_of(tile.earlier, q) + d, 0, 2);
+      }
     }
 
     for (const KeyTile* next = key_tiles; next != key_tiles + count; ++next) {

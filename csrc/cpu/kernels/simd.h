@@ -183,6 +183,19 @@ MINDIESD_INLINE Vec exchange(Vec v) {
 #endif
 }
 
+// Of kLanes vectors. Each step swaps the off-diagonal quarters of ever larger squares.
+template <uint32_t kStep = 1>
+MINDIESD_INLINE void transpose(Vec* rows) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & kStep) continue;
+    const Vec upper = rows[i], lower = rows[i + kStep];
+    rows[i] = (lane_numbers() & kStep) != 0 ? exchange<kStep>(lower) : upper;
+    rows[i + kStep] = (lane_numbers() & kStep) != 0 ? lower : exchange<kStep>(upper);
+  }
+  if constexpr (2 * kStep < kLanes) transpose<2 * kStep>(rows);
+}
+
 MINDIESD_INLINE float sum_lanes(Vec v) {
   if constexpr (kLanes > 8) v += exchange<8>(v);
   if constexpr (kLanes > 4) v += exchange<4>(v);

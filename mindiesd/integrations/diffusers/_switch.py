@@ -44,11 +44,10 @@ def enable_rainfusion(
     options: dict[str, Any] = {
         "sparsity": as_float(sparsity, "sparsity"),
         "block_size": as_int(block_size, "block_size", minimum=1),
+        "compensate": as_flag(compensate, "compensate"),
     }
     if not 0 <= sparsity <= 1:
         raise ParametersInvalid(f"sparsity must be between 0 and 1, got {sparsity}")
-    if as_flag(compensate, "compensate"):
-        options["compensate"] = True
     dense_steps = as_int(dense_steps, "dense_steps")
     dense = as_ints(dense_layers, "dense_layers", minimum=-len(layers))
     if any(index >= len(layers) for index in dense):
