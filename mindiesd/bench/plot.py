@@ -37,6 +37,7 @@ def _draw_curve(axes: Any, row: Row) -> None:
         axes.plot(*zip(*points.values(), strict=True), "o-", label=kind)
         for sparsity, point in points.items():
             axes.annotate(sparsity, point, xytext=(4, 4), textcoords="offset points", fontsize="small")
+    axes.margins(0.12)
     dense = f"{DENSE}: {row['peers'][DENSE] * 1e3:.0f} ms" if DENSE in row["peers"] else None
     axes.set(
         title=f"{row['case']}, {row['dtype']}", xlabel="ms for all layers", ylabel="relative error", xlim=0, ylim=0
