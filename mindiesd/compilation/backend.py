@@ -106,7 +106,9 @@ def _with_inductor(
             _fuse_forward(forward, policy, for_inductor=True)
         return compile_fx_inner(forward, *args, **settings)
 
-    settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
+    settings = torch._inductor.list_mode_options(mode or "default") | {
+        k.replace("-", "_"): v for k, v in (options or {}).items()
+    }
     # That cache is keyed on the graph before fusion, so it would mix our results with plain Inductor's.
     # Inductor's own cache, which saves most of the time, is keyed on the graph after it.
     with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):

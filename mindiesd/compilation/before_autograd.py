@@ -8,7 +8,7 @@ from torch._inductor.pattern_matcher import CallFunction, KeywordArg, is_match
 from torch.fx import GraphModule, Node
 
 from .policy import Policy
-from .shapes import DEVICES, FLOATS, Value
+from .shapes import DEVICES, FLOATS, Value, equal
 
 _TANH_GELU = CallFunction(F.gelu, KeywordArg("x"), approximate="tanh")
 
@@ -17,11 +17,21 @@ def _example(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, Node) else None
 
 
+def _name(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).rstrip("_")
+
+
+def _keeps_rows(example: Any) -> bool:
+    """It is shaped as a statistic of each row."""
+    return isinstance(example, torch.Tensor) and example.dim() > 1 and equal(example.shape[-1], 1)
+
+
 def fix_epsilons(module: GraphModule) -> None:
     """With dynamic shapes Dynamo passes a module's floats in as tensors, and our operators need a constant."""
     for node in module.graph.nodes:
-        names = {getattr(x.target, "__name__", x.target) for x in node.all_input_nodes}
-        if names & {"mean", "var"}:
+        if _name(node) in ("add", "iadd") and any(_name(user) in ("rsqrt", "sqrt", "pow") for user in node.users):
+            if not any(_keeps_rows(_example(x)) for x in node.all_input_nodes):
+                continue
             for number in map(_example, node.all_input_nodes):
                 if isinstance(number, torch.SymFloat) and number.node.has_hint():
                     float(number)  # guards on the value

@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from .shapes import example_size
+from .shapes import example_size, is_known
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
@@ -45,8 +45,15 @@ def _takes_any_layout(node: Any) -> bool:
         return True
     if getattr(node.target, "namespace", None) not in ("aten", "prims", "mindie", "mindiesd", "mindiesd_internal"):
         return False
-    makes_symbols = "unbacked_bindings" in node.meta or torch.Tag.dynamic_output_shape in node.target.tags
-    known = "val" in node.meta and all("val" in x.meta for x in node.all_input_nodes) and not makes_symbols
+    known = (
+        "val" in node.meta
+        and all("val" in x.meta for x in node.all_input_nodes)
+        and "unbacked_bindings" not in node.meta
+    )
+    tensors = [
+        x for y in (node, *node.all_input_nodes) for x in tree_leaves(y.meta.get("val")) if isinstance(x, Tensor)
+    ]
+    known = known and all(is_known(x.shape) for x in tensors)
     return known and not node.target._schema.is_mutable and not any(s in str(node.target) for s in _READS_STRIDES)
 
 

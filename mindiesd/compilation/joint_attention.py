@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from .outline import Outline, can_be_computed, holds, origin_of, shape_of, value_of
 from .patterns import Rope, form, matches, operator_can_run
-from .shapes import equal, same_shape
+from .shapes import alike, equal, same_shape
 
 _TOKENS = -3
 
@@ -27,6 +27,7 @@ class Stream(NamedTuple):
     result: Node
     norms: tuple[Norm, ...]  # of the two parts, in order
     ropes: tuple[Rope, ...]  # their tables, end to end, cover the leading tokens
+    conditions: list[Any]
 
 
 class Joint(NamedTuple):
@@ -63,18 +64,18 @@ def _norm(node: Any) -> Norm | None:
 
 
 def _has_a_row_per_token(rope: Rope) -> bool:
-    return same_shape((1, 1, 1, *shape_of(rope.cos))[-4:-1], (1, shape_of(rope.x)[_TOKENS], 1))
+    return alike((1, 1, 1, *shape_of(rope.cos))[-4:-1], (1, shape_of(rope.x)[_TOKENS], 1))
 
 
 def _stream(node: Node) -> Stream | None:
-    for captured in itertools.chain.from_iterable(matches(spellings, node) for spellings in _SPELLINGS):
-        parts = captured["first"], captured["second"]
+    for match in itertools.chain.from_iterable(matches(spellings, node) for spellings in _SPELLINGS):
+        parts = match.kwargs["first"], match.kwargs["second"]
         rope_nodes: list[Any] = [node] if node.target == "rope" else [x for x in node.all_input_nodes if x not in parts]
         ropes = tuple(Rope(*rope.args) for rope in rope_nodes)
         norms = tuple(norm for norm in map(_norm, parts) if norm and holds(norm.x, value_of(node).dtype))
         fits = len(norms) == 2 and len(shape_of(node)) == 4 and all(map(_has_a_row_per_token, ropes))
         if fits and ropes[0].interleaved == ropes[-1].interleaved and norms[0].eps == norms[1].eps:
-            return Stream(node, norms, ropes)
+            return Stream(node, norms, ropes, [each for rope in rope_nodes for each in rope.meta["conditions"]])
     return None
 
 

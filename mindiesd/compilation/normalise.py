@@ -2,16 +2,22 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
 from .outline import Outline, holds, origin_of, shape_of, value_of
-from .shapes import FLOATS, Value, equal, same_shape
+from .shapes import FLOATS, Value, alike, equal, may_be_equal, same_shape, same_view
 
 Rule = Callable[..., Node | None]
 _RULES: dict[str, Rule] = {}
+
+
+class _Part(NamedTuple):
+    interleaved: bool
+    position: int
+    conditions: list[Any]
 
 
 def _spelled(*operators: str) -> Callable[[Rule], Rule]:
@@ -57,6 +63,7 @@ class _Normaliser:
     def __init__(self) -> None:
         self.outline = Outline()
         self.twins: dict[Node, Node] = {}
+        self.views: dict[str, Node] = {}
         self.sole_holders: set[Node] = set()  # traced nodes through which alone their twin's value is reached
 
     def run(self, graph: Graph) -> Outline:
@@ -65,7 +72,7 @@ class _Normaliser:
             # A fused operator reads its inputs later than the steps it replaces, so nothing after a write is matched.
             has_mutated |= getattr(getattr(node.target, "_schema", None), "is_mutable", False)
             twin = self.twins[node] = (not has_mutated and self._by_rule(node)) or self._other(node)
-            if origin_of(twin) == node and twin.target not in ("reshape", "part"):  # those are shared
+            if origin_of(twin) == node and twin.target not in ("reshape", "part", "view"):  # those are shared
                 self.sole_holders.add(node)
         self.outline.graph.output([self.twins[node] for node in graph.nodes if not node.users])
         self.outline.drop_unused()
@@ -81,7 +88,12 @@ class _Normaliser:
         return rule(self, node, *item, *_arguments(source))
 
     def _other(self, node: Node) -> Node:
-        return self._add("other", node, *node.all_input_nodes)
+        if not getattr(node.target, "is_view", False):
+            return self._add("other", node, *node.all_input_nodes)
+        key = repr((node.target, node.args, node.kwargs))  # a table that is sliced anew for each use is one table
+        if key not in self.views:
+            self.views[key] = self._add("view", node, *node.all_input_nodes)
+        return self.views[key]
 
     def _add(self, name: str, node: Node, *args: Any) -> Node:
         return self.outline.add(name, *(self.twins[x] if isinstance(x, Node) else x for x in args), origin=node)
@@ -94,8 +106,10 @@ class _Normaliser:
         *("aten.clone.default", "aten.alias.default", "aten.detach.default", "aten.expand.default"),
     )
     def _same_elements(self, node: Node, x: Node, *_: Any) -> Node | None:
-        if _example(x).device != _example(node).device or not same_shape(_shape(x), _shape(node)):
-            return None
+        is_same = _is_tensor(x) and _example(x).device == _example(node).device and alike(_shape(x), _shape(node))
+        return self._pass_through(node, x) if is_same else None
+
+    def _pass_through(self, node: Node, x: Node) -> Node | None:
         twin, dtype = self.twins[x], _example(node).dtype
         is_sole = x in self.sole_holders and len(x.users) == 1
         if dtype != value_of(twin).dtype and not (dtype == torch.float32 and holds(twin, *FLOATS)):
@@ -120,8 +134,8 @@ class _Normaliser:
     def _reshape(self, node: Node, x: Node, *_: Any) -> Node | None:
         twin: Any = self.twins[x]
         shape = _shape(node)
-        if unchanged := self._same_elements(node, x):
-            return unchanged
+        if same_view(_shape(x), shape):
+            return self._pass_through(node, x)
         if not shape:
             return None
         if twin.target in ("stack", "pairs") and same_shape(shape[:-1], shape_of(twin)[:-2]):
@@ -130,7 +144,7 @@ class _Normaliser:
             inner = self.outline.reshape(twin.args[0], shape, node)
             return self.outline.add("add_scalar", inner, twin.args[1], origin=node)
         reshaped = self.outline.reshape(twin, shape, node)
-        if origin_of(reshaped) is None and _example(node).dtype == value_of(reshaped).dtype:
+        if reshaped.meta.get("like") is node and _example(node).dtype == value_of(reshaped).dtype:
             reshaped.meta["origin"] = node
         return reshaped
 
@@ -138,13 +152,13 @@ class _Normaliser:
         *leading, rows, columns = _shape(x)
         return self.outline.reshape(self.twins[x], (*leading, rows * columns), x)
 
-    def _which_part(self, whole: Node, part: Node, axis: int, start: Any, step: Any) -> tuple[bool, int] | None:
+    def _which_part(self, whole: Node, part: Node, axis: int, start: Any, step: Any) -> _Part | None:
         start, step, size = 0 if start is None else _example(start), _example(step), _shape(part)[-1]
-        if _from_end(axis, whole) != -1 or not equal(2 * size, _shape(whole)[-1]):
+        if _from_end(axis, whole) != -1 or not may_be_equal(2 * size, _shape(whole)[-1]):
             return None
         for interleaved, index, first in (True, 0, 0), (True, 1, 1), (False, 0, 0), (False, 1, size), (False, 1, -size):
-            if equal(step, 2 if interleaved else 1) and equal(start, first):
-                return interleaved, index
+            if equal(step, 2 if interleaved else 1) and may_be_equal(start, first):
+                return _Part(interleaved, index, [2 * size == _shape(whole)[-1], start == first])
         return None
 
     @_spelled("aten.slice.Tensor")
@@ -152,19 +166,19 @@ class _Normaliser:
         if start in (0, None) and step == 1 and (end is None or end == 2**63 - 1):
             return self._same_elements(node, x)
         which = self._which_part(x, node, axis, start, step)
-        return which and self.outline.part(self.twins[x], *which, node)
+        return which and self.outline.part(self.twins[x], which.interleaved, which.position, node, which.conditions)
 
     @_spelled("aten.split.Tensor[]", "aten.split_with_sizes.default[]")
     def _split(self, node: Any, index: int, x: Node, sizes: Any, axis: int) -> Node | None:
         halves = len(_example(node.args[0])) == 2 and self._which_part(x, node, axis, 0, 1)
-        return self.outline.part(self.twins[x], False, index % 2, node) if halves else None
+        return self.outline.part(self.twins[x], False, index % 2, node, halves.conditions) if halves else None
 
     @_spelled("aten.select.int")
     def _select(self, node: Node, x: Node, axis: int, index: Any) -> Node | None:
         axis = _from_end(axis, x)
         if len(_shape(x)) < 2 or axis < -2 or not isinstance(index, int) or not equal(_shape(x)[axis], 2):
             return None
-        return self.outline.part(self._merged(x), axis == -1, index % 2, node)
+        return self.outline.part(self._merged(x), axis == -1, index % 2, node, [])
 
     @_spelled("aten.unbind.int[]")
     def _unbind(self, node: Node, index: int, x: Node, axis: int) -> Node | None:
@@ -174,7 +188,7 @@ class _Normaliser:
     def _put(self, node: Node, x: Node, part: Node, axis: int, start: Any, end: Any, step: Any) -> Node | None:
         if not (which := self._which_part(x, part, axis, start, step)):
             return None
-        (interleaved, index), before = which, self.twins[x]
+        (interleaved, index, _), before = which, self.twins[x]
         if before.target == "put" and before.args[2:] == (interleaved, 1 - index):
             parts = (before.args[1], self.twins[part])
             return self.outline.add("join", *(parts if index else parts[::-1]), interleaved, origin=node)
@@ -190,10 +204,11 @@ class _Normaliser:
         if len(parts) != 2 or any(len(_shape(part)) != len(_shape(node)) for part in parts):
             return None
         axis, first = _from_end(axis, node), list(_shape(parts[0]))
-        if axis < -2 or not same_shape(first, _shape(parts[1])):
+        if axis < -2:
             return self._add("cat", node, *parts, axis)
         sources: list[Any] = [self.twins[part].args[0] for part in parts if self.twins[part].target == "reshape"]
-        if equal(first.pop(axis), 1) and [same_shape(shape_of(x), first) for x in sources] == [True, True]:
+        are_slices = equal(first.pop(axis), 1) and equal(_shape(node)[axis], 2)
+        if are_slices and [same_view(shape_of(x), first) for x in sources] == [True, True]:
             return self.outline.add("stack", *sources, axis == -1, origin=node)
         return self._add("join", node, *parts, False) if axis == -1 else None
 
@@ -211,6 +226,8 @@ class _Normaliser:
         if _is_tensor(a) and _is_tensor(b):
             squares = name == "mul" and self.twins[a] is self.twins[b]
             return self._add("square", node, a) if squares else self._add(name, node, a, b)
+        if name == "mul" and _is_tensor(a) and type(b) in (int, float) and b == 1:  # as 1 / x is traced
+            return self._same_elements(node, a)
         adds_a_number = name == "add" and _is_tensor(a) and type(b) in (int, float)
         return self._add("add_scalar", node, a, b) if adds_a_number else None
 
@@ -220,7 +237,7 @@ class _Normaliser:
 
     @_spelled("aten.addcmul.default")
     def _addcmul(self, node: Node, a: Node, b: Node, c: Node, factor: Any) -> Node | None:
-        if factor != 1 or not any(same_shape(_shape(x), _shape(node)) for x in (b, c)):
+        if factor != 1 or not any(alike(_shape(x), _shape(node)) for x in (b, c)):
             return None
         product = self.outline.add("mul", self.twins[b], self.twins[c], value=Value.of(_example(node)))
         return self.outline.add("add", self.twins[a], product, origin=node)
@@ -240,6 +257,10 @@ class _Normaliser:
             return None
         inverse = self.outline.add("rsqrt", *self.twins[b].args, value=value_of(self.twins[b]))
         return self.outline.add("mul", self.twins[a], inverse, origin=node)
+
+    @_spelled("aten.reciprocal.default")
+    def _reciprocal(self, node: Node, x: Node) -> Node | None:
+        return self.outline.add("rsqrt", *self.twins[x].args, origin=node) if self.twins[x].target == "sqrt" else None
 
     def _statistic(self, name: str, node: Node, x: Node, axes: Any, keeps_axis: bool) -> Node | None:
         along_rows = keeps_axis and _shape(x) and [_from_end(axis, x) for axis in axes or ()] == [-1]

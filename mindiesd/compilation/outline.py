@@ -7,13 +7,14 @@ node that holds it. The traced graph changes only where a fusion is applied.
     mean, variance (x)               over the last axis, which is kept
     reshape (x)                      any chain of views that keeps the order of the elements
     part (x, interleaved, index)     the even or odd channels, or else the lower or upper half
-    join (a, b, interleaved)         the inverse of part
+    join (a, b, interleaved)         the inverse of part, if their widths are equal
     put (x, a, interleaved, index)   x with one part replaced
     stack (a, b, interleaved)        a join whose last two axes are not merged yet
     cat (a, b, axis)
     complex (x)                      adjacent channels as complex numbers
     pairs, unpack (z)                the inverse, before and after merging the last two axes
     rms_norm (x, weight, eps)        layer_norm (x, weight, bias, eps)
+    view (x)                         any other view
     other (*inputs)                  everything else
 """
 
@@ -22,7 +23,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from .shapes import Size, Value, same_shape
+from .shapes import Size, Value, same_view
 
 
 def value_of(node: Node) -> Value:
@@ -45,7 +46,9 @@ class Outline:
 
     def add(self, name: str, *args: Any, origin: Node | None = None, value: Value | None = None) -> Node:
         node = self.graph.call_method(name, args)
-        node.meta.update(origin=origin, value=value if origin is None else Value.of(origin.meta.get("val")))
+        node.meta.update(
+            origin=origin, conditions=[], value=value if origin is None else Value.of(origin.meta.get("val"))
+        )
         return node
 
     def reshape(self, x: Node, shape: tuple[Size, ...], like: Node) -> Node:
@@ -53,16 +56,18 @@ class Outline:
         source: Any = x.args[0] if x.target == "reshape" else x
         known = self._reshapes.setdefault(source, [source])
         for node in known:
-            if same_shape(shape_of(node), shape):
+            if same_view(shape_of(node), shape):
                 return node
         known.append(self.add("reshape", source, value=value_of(source)._replace(shape=shape)))
         known[-1].meta["like"] = like
         return known[-1]
 
-    def part(self, x: Node, interleaved: bool, index: int, origin: Node) -> Node:
+    def part(self, x: Node, interleaved: bool, index: int, origin: Node, conditions: list[Any]) -> Node:
+        """The conditions are symbolic. They become guards if a fusion that relies on them is applied."""
         key = (x, interleaved, index)
         if key not in self._parts:
             self._parts[key] = self.add("part", *key, origin=origin)
+        self._parts[key].meta["conditions"] += conditions
         return self._parts[key]
 
     def drop_unused(self) -> None:

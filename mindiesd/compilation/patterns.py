@@ -10,7 +10,7 @@ from torch._inductor.pattern_matcher import MULTIPLE, CallMethod, KeywordArg, Pa
 from torch.fx import Node
 
 from .outline import Outline, can_be_computed, holds, origin_of, shape_of, value_of
-from .shapes import DEVICES, FLOATS, equal, example_size, same_shape
+from .shapes import DEVICES, FLOATS, alike, example_size, is_known
 
 Spellings = list[Any]  # equivalent patterns
 
@@ -26,9 +26,9 @@ def form(name: str, *args: Any, shared: bool = False) -> Spellings:
     return [CallMethod(name, *operands, _users=users) for order in orders for operands in itertools.product(*order)]
 
 
-def matches(spellings: list[PatternExpr], node: Node) -> Iterator[dict[str, Any]]:
+def matches(spellings: list[PatternExpr], node: Node) -> Iterator[Any]:
     if node.target in spellings[0].fns:  # type: ignore[attr-defined]
-        yield from (match.kwargs for pattern in spellings if is_match(match := pattern.match(node)))
+        yield from (match for pattern in spellings if is_match(match := pattern.match(node)))
 
 
 class Rope(NamedTuple):
@@ -43,21 +43,21 @@ class Rope(NamedTuple):
 
 def _fills(x: Node, result: Node) -> bool:
     """The operand is not broadcast."""
-    return same_shape(shape_of(x), shape_of(result))
+    return alike(shape_of(x), shape_of(result))
 
 
 def _spans_rows(operand: Node, x: Node) -> bool:
-    return bool(shape_of(operand)) and equal(shape_of(operand)[-1], shape_of(x)[-1])
+    return alike(shape_of(operand)[-1:], shape_of(x)[-1:])
 
 
 def _is_row(operand: Node, x: Node) -> bool:
-    return same_shape(shape_of(operand), shape_of(x)[-1:])
+    return alike(shape_of(operand), shape_of(x)[-1:])
 
 
 def _rope(node: Node, x: Node, cos: Node, sin: Node, interleaved: bool, half_width: bool) -> Rope | None:
-    if not shape_of(cos) or not same_shape(shape_of(cos), shape_of(sin)):
+    if not shape_of(cos) or not alike(shape_of(cos), shape_of(sin)):
         return None
-    fits = equal(shape_of(cos)[-1] * (2 if half_width else 1), shape_of(x)[-1])
+    fits = alike([shape_of(cos)[-1] * (2 if half_width else 1)], shape_of(x)[-1:])
     return Rope(x, cos, sin, interleaved, half_width) if fits else None
 
 
@@ -110,6 +110,11 @@ _RULES = (
         lambda node, x, eps, weight: (x, weight, eps) if _is_row(weight, x) else None,
     ),
     _Rule(
+        "rms_norm",
+        form("mul", form("mul", "X", "WEIGHT"), _inverse_root(form("mean", form("square", "X")))),
+        lambda node, x, eps, weight: (x, weight, eps) if _is_row(weight, x) else None,
+    ),
+    _Rule(
         "layer_norm",
         form("mul", form("sub", "X", form("mean", "X")), _inverse_root(form("variance", "X"))),
         lambda node, x, eps: (x, None, None, eps),
@@ -151,7 +156,12 @@ def operator_can_run(node: Node, x: Node, eps: float = 0.0, **operands: Any) -> 
     result = value_of(node)
     if origin_of(node) is None or result.dtype not in FLOATS or result.device.type not in DEVICES:
         return False
-    if not result.shape or 0 in map(example_size, result.shape) or not 0 <= eps < math.inf:
+    if (
+        not result.shape
+        or not is_known(result.shape)
+        or 0 in map(example_size, result.shape)
+        or not 0 <= eps < math.inf
+    ):
         return False
     tensors = {name: operand for name, operand in {"x": x, **operands}.items() if isinstance(operand, Node)}
     return _fills(x, node) and all(
@@ -165,8 +175,9 @@ def operator_can_run(node: Node, x: Node, eps: float = 0.0, **operands: Any) -> 
 def collapse_matches(outline: Outline) -> None:
     for rule in _RULES:
         for node in outline.graph.nodes:
-            for captured in matches(rule.spellings, node):
-                if operator_can_run(node, **captured) and (arguments := rule.arguments(node, **captured)):
+            for match in matches(rule.spellings, node):
+                if operator_can_run(node, **match.kwargs) and (arguments := rule.arguments(node, **match.kwargs)):
+                    node.meta["conditions"] = [each for step in match.nodes for each in step.meta["conditions"]]
                     node.target, node.args = rule.name, tuple(arguments)
                     break
         outline.drop_unused()

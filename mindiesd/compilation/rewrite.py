@@ -44,14 +44,22 @@ def _plan(graph: Graph, policy: Policy, rewriter: "_Rewriter") -> dict[Node, Cal
     for joint in list(find_joints(outline)):
         if policy.accepts("norm_rope_concat", value_of(joint.query.result)):
             edits[max(map(_origin, joint.results))] = partial(rewriter.joint, joint, joint.value.args[:2])
+            _guard(joint.query.conditions + joint.key.conditions)
             inputs = _inputs_of(joint)
             for result in joint.results:  # so that the steps it covers drop out
                 result.target, result.args = "other", inputs
     outline.drop_unused()
     for node in outline.graph.nodes:
         if _is_operator(node) and policy.accepts(node.target, value_of(node)):
+            _guard(node.meta["conditions"])
             edits[_origin(node)] = partial(rewriter.single, node)
     return edits
+
+
+def _guard(conditions: list[Any]) -> None:
+    """Asking makes the compiled graph check them on every call."""
+    for condition in conditions:
+        bool(condition)
 
 
 def _origin(node: Node) -> Any:

@@ -1,4 +1,4 @@
-"""Questions about sizes that may be symbolic."""
+"""Questions about sizes that may be symbolic. None adds a guard, which would fix a size that should vary."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ class Value(NamedTuple):
         """None unless it is an ordinary tensor."""
         if not isinstance(example, torch.Tensor) or example.layout != torch.strided or example.is_nested:
             return None
+        if example.is_conj() or example.is_neg():  # a lazy sign, which a copy would resolve
+            return None
         return Value(tuple(example.shape), example.dtype, example.device)
 
 
@@ -30,12 +32,30 @@ def example_size(size: Size) -> int | None:
 
 
 def equal(a: Size, b: Size) -> bool:
-    """Where only the example says so, the compiled graph is guarded on it."""
-    if statically_known_true(a == b):
-        return True
-    return example_size(a) is not None and example_size(a) == example_size(b) and bool(a == b)
+    """For every call that the graph may serve."""
+    return statically_known_true(a == b)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    # The examples go first, so that shapes that differ add no guard.
-    return list(map(example_size, a)) == list(map(example_size, b)) and all(map(equal, a, b))
+    return len(a) == len(b) and all(map(equal, a, b))
+
+
+def same_view(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """For two shapes of the same elements, where all sizes but one settle the last."""
+    return len(a) == len(b) and sum(not equal(x, y) for x, y in zip(a, b, strict=True)) <= 1
+
+
+def alike(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    """For shapes that are broadcast together. There the example settles it, because a size of 1 is never symbolic."""
+    return list(map(example_size, a)) == list(map(example_size, b)) and is_known(a)
+
+
+def is_known(shape: Sequence[Size]) -> bool:
+    return None not in map(example_size, shape)
+
+
+def may_be_equal(a: Size, b: Size) -> bool:
+    """Also if two formulas in the same symbols agree in the example, as `2 * (d // 2)` and `d` do."""
+    if isinstance(a, int) or isinstance(b, int):
+        return equal(a, b)
+    return equal(a, b) or (alike([a], [b]) and a.node.expr.free_symbols == b.node.expr.free_symbols)

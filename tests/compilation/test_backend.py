@@ -28,7 +28,7 @@ def test_the_entry_point_with_inductor_and_its_caches():
     before = default_backend.report.applied.copy()
     for _ in range(2):
         torch.compiler.reset()
-        compiled = torch.compile(norm_and_gate, backend="mindiesd", options={"size_asserts": True})
+        compiled = torch.compile(norm_and_gate, backend="mindiesd", options={"size-asserts": True})
         compiled(x, gate)
         with torch.profiler.profile() as profile:
             torch.testing.assert_close(compiled(x, gate), norm_and_gate(x, gate))

@@ -57,8 +57,16 @@ def half_width_tables(x, cos, sin):
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).type_as(x)
 
 
-def as_complex(x, cos, sin):
+def sliced_at_each_use(x, cos, sin):
+    a, b = pairs(x)
+    return torch.stack([a * cos[..., 3:11] - b * sin[..., 3:11], a * sin[..., 3:11] + b * cos[..., 3:11]], -1).flatten(
+        3
+    )
+
+
+def as_complex(x, cos, sin, inverse=False):
     table = torch.complex(wide(cos[..., :8]), wide(sin[..., :8]))
+    table = table.conj() if inverse else table
     return torch.view_as_real(torch.view_as_complex(wide(x).unflatten(-1, (-1, 2))) * table).flatten(-2).type_as(x)
 
 
@@ -100,16 +108,21 @@ SPELLINGS = {
         (normed, lambda x, w: rms(x.clone().view(x.shape), 0.25).to(x.dtype).contiguous() * wide(w)),
         (normed, lambda x, w: (wide(x) / ((wide(x) * wide(x)).mean(2, True) + 1e-3).sqrt()).type_as(x)),
         (normed, lambda x, w: rms(x.transpose(0, 1)).type_as(x) * (1 + w)),
+        (normed, lambda x, w: w * x * (1 / (x.square().mean(-1, True) + 1e-3).sqrt())),
+        (normed, lambda x, w: (rms(wide(x).view(2, 5, 3, 8)).type_as(x), x.view(2, 5, 3, 8) * 2)),
         (normed, lambda x, w: rms(x.mT).type_as(x)),
     ],
     "adaln": [
         (modulated, lambda x, a, b: layer_norm(x) * (1 + a[:, None]) + b),
         (modulated, lambda x, a, b: (b + (1 + a)[:, None] * layer_norm(wide(x))).type_as(x)),
         (modulated, lambda x, a, b: layer_norm(x, a[0], a[1]) * (x + 1) + x),
+        (modulated, lambda x, a, b: (layer_norm(x) * (1 + a)[:, None] + b) * a[:, None]),
         (modulated, lambda x, a, b: torch.addcmul(a[0], layer_norm(x), 1 + a[1])),
     ],
     "rope": [
         *((rotary, f) for f in (interleaved, halves, sliced_halves, into_slices, half_width_tables, as_complex)),
+        (rotary, lambda x, cos, sin: as_complex(x, cos, sin, inverse=True)),
+        (rotary, sliced_at_each_use),
         (rotary, lambda x, cos, sin: interleaved(x.transpose(1, 2), cos[:, 0], sin[:, 0]).contiguous()),
         (rotary, lambda x, cos, sin: torch.cat([halves(x[..., :12], cos[..., :12], sin[..., 4:]), x[..., 12:]], -1)),
     ],
@@ -188,6 +201,7 @@ NEAR_MISSES = {
         (normed, lambda x, w: x.flip(0) * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
         (normed, lambda x, w: x[0, :, :5] * torch.rsqrt(x[0, :, :5].pow(2).mean(-1) + 1e-6)),
         (normed, lambda x, w: x * torch.rsqrt(torch.add(x.pow(2).mean(-1, keepdim=True), 0.5, alpha=3))),
+        (normed, lambda x, w: (x + 1).copy_(2)),
         (normed, variance_is_used),
         (normed, quantised_inside),
     ],
@@ -256,6 +270,40 @@ def test_one_dynamic_graph_serves_other_sizes():
     for tokens in (5, 9, 40):
         arguments = draw(2, tokens, 3, 16), draw(tokens, 1, 16, dtype=F32), draw(tokens, 1, 16, dtype=F32)
         assert check(into_slices, arguments, dynamic=True, backend=backend) == {"rope": 1}
+
+
+def test_sizes_that_coincide_in_the_example_stay_dynamic():
+    def mix(a, b, c):
+        return torch.cat([a, b], 1), a + a * b[0, :1], c[..., :4] * 2
+
+    backend = MindieSDBackend(force=True)
+    compiled = torch.compile(mix, backend=backend, fullgraph=True)
+    for batch, tokens, width in ((2, 5, 8), (3, 7, 11)):
+        a, b, c = torch.randn(batch, 5, 8), torch.randn(batch, tokens, 8), torch.randn(3, width)
+        for tensor, axis in ((a, 0), (b, 0), (b, 1), (c, 1)):
+            torch._dynamo.mark_dynamic(tensor, axis)
+        torch.testing.assert_close(compiled(a, b, c), mix(a, b, c))
+    assert (backend.report.graphs, backend.report.applied) == (1, {"residual_gate_add": 1})
+
+
+def test_a_width_that_turns_odd_is_no_longer_rope():
+    backend = MindieSDBackend(force=True)
+    for width in (8, 7):
+        check(halves, list(torch.randn(3, 3, width).clone()), dynamic=True, backend=backend)
+    assert (backend.report.graphs, backend.report.applied["rope"]) == (2, 1)
+
+
+def test_floats_that_are_no_epsilon_stay_variable():
+    backend, x = MindieSDBackend(), torch.randn(3, 8)
+    compiled = torch.compile(lambda x, s: x - s * x.mean(-1, True) + (x.mean() + s) ** 2, backend=backend, dynamic=True)
+    for s in (0.5, 0.75, 1.5):
+        torch.testing.assert_close(compiled(x, s), x - s * x.mean(-1, True) + (x.mean() + s) ** 2)
+    assert backend.report.graphs == 1
+
+
+def test_sizes_that_depend_on_the_data_are_left():
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert check(lambda x, keep: rms(x[:, keep]), (torch.randn(2, 5, 8), torch.arange(5) != 1)) == {}
 
 
 @pytest.mark.npu
