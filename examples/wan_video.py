@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,8 @@ def main() -> None:
 
     from mindiesd.integrations.diffusers import enable_rainfusion
 
+    with tempfile.TemporaryDirectory() as folder:  # fail now, rather than after the video has been generated
+        export_to_video([torch.zeros(16, 16, 3).numpy()] * 2, str(Path(folder, options.output.name)))
     pipeline = load(options.checkpoint)
     if not options.dense:
         try:

@@ -15,6 +15,7 @@ from ..bench.plot import file_types, save_plot
 from ..bench.race import Case, Setting, Unavailable
 from ..bench.timing import reuse_freed_memory, time_race
 from ..testing import RECORDS
+from ..utils import logger
 from . import options, saved
 from .bench_table import show
 from .environment import describe
@@ -63,6 +64,8 @@ def _check_outputs(save: Path | None, plot: Path | None) -> None:
             except saved.UnreadableResults as error:
                 options.fail(f"--save replaces only earlier results: {error}")
     if plot:
+        if save and os.path.realpath(plot) == os.path.realpath(save):
+            options.fail(f"--save and --plot must name different files, got {plot} twice")
         _check_writable(plot, "--plot")
         if plot.suffix[1:].lower() not in file_types():
             options.fail(f"--plot must end in one of {', '.join(file_types())}, got {plot}")
@@ -73,14 +76,25 @@ def _earlier_rows(path: Path, jobs: Sequence[_Job], device: torch.device) -> lis
     if content["device"] != device.type:
         options.fail(f"{path} was measured on {content['device']}, not on {device.type}")
     rows = [next((row for row in content["results"] if job.key.items() <= row.items()), None) for job in jobs]
-    return rows if any(rows) else options.fail(f"{path} has none of the chosen cases")
+    if not any(rows):
+        options.fail(f"{path} has none of the chosen cases")
+    if missing := [" ".join(job.key.values()) for job, row in zip(jobs, rows, strict=True) if not row]:
+        logger.warning("the baseline lacks these, so they are not judged: %s", "; ".join(missing))
+    environment, name = content.get("environment"), describe(device)["device"]
+    if isinstance(environment, dict) and environment.get("device") != name:
+        logger.warning("the baseline was measured on %s, and this is %s", environment.get("device"), name)
+    return rows
 
 
 def _against(earlier: Row, row: Row, tolerance: float) -> Row:
     """A busy machine slows the peers too, so a regression must also show beside them."""
     change = row["seconds"] / earlier["seconds"]
-    beside_peers = earlier["speed_up"] / row["speed_up"] if earlier["speed_up"] and row["speed_up"] else change
-    return {"time_ratio": change, "regressed": min(change, beside_peers) > 1 + tolerance}
+    same_peers = isinstance(earlier.get("peers"), dict) and earlier["peers"].keys() == row["peers"].keys()
+    beside_peers = (
+        earlier["speed_up"] / row["speed_up"] if same_peers and earlier["speed_up"] and row["speed_up"] else change
+    )
+    is_slower, lost_ground = change > 1 + tolerance, beside_peers > 1 + tolerance
+    return {"time_ratio": change, "regressed": is_slower and lost_ground, "peers_slowed": is_slower and not lost_ground}
 
 
 def _run(
@@ -94,11 +108,13 @@ def _run(
             torch.compiler.reset()  # or the peers would reach Dynamo's limit on recompiling, and run eagerly
             try:
                 row = job.key | dataclasses.asdict(time_race(job.case.prepare(), job.setting, rounds))
-            except Exception as error:
+            except (Exception, KeyboardInterrupt) as error:
                 command = f"mindiesd bench {job.operator} --device {job.setting.device} --dtype {job.dtype}"
                 command += f" --case {job.case.name}{' --quick' * job.setting.quick}"
                 message = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
                 failures.append(job.key | {"message": message.strip(), "command": command})
+                if isinstance(error, KeyboardInterrupt):  # what has finished is still reported
+                    break
             else:
                 rows.append(row | {"baseline": before and _against(before, row, tolerance)})
     return rows, failures
@@ -143,11 +159,14 @@ def bench(
         show(report)
     if not quick:
         saved.remember("bench", report)
+    is_bad = bool(failures) or any(row["baseline"] and row["baseline"]["regressed"] for row in rows)
     try:
-        if save and rows:
+        if is_bad and save and baseline and os.path.realpath(save) == os.path.realpath(baseline):
+            logger.warning("%s is kept as it was, or the next run would pass", baseline)
+        elif save and rows:
             saved.write(report, save)
         if plot and rows:
             save_plot(rows, f"{report['environment']['device']}, torch {torch.__version__}", plot)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # matplotlib raises the second for a missing program
         options.fail(f"cannot write the results: {error}")
-    raise typer.Exit(1 if failures or any(row["baseline"] and row["baseline"]["regressed"] for row in rows) else 0)
+    raise typer.Exit(1 if is_bad else 0)

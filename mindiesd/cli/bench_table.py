@@ -12,7 +12,8 @@ def _remarks(row: Row) -> list[str]:
     remarks = [f"{row['rate']:.3g} {row['unit']}, {row['share']:.2f} of the ceiling"] if row["rate"] else []
     remarks += [f"{name} {value:.2f}" for name, value in row["facts"].items()]
     if against := row["baseline"]:
-        remarks.append(f"{against['time_ratio']:.2f} of the baseline's time{': SLOWER' * against['regressed']}")
+        verdict = ": SLOWER" if against["regressed"] else ", and its peers slowed too" * against["peers_slowed"]
+        remarks.append(f"{against['time_ratio']:.2f} of the baseline's time{verdict}")
     return remarks
 
 
@@ -22,19 +23,22 @@ def show(report: Document) -> None:
         f", {environment['instruction set']}, {environment['threads']} threads" if "threads" in environment else ""
     )
     console.print(f"{environment['device']}{threads}, torch {environment['torch']}", soft_wrap=True)
-    table = Table("benchmark", "candidate", "ms", "speed-up", "", box=None, pad_edge=False)
-    table.columns[2].justify = table.columns[3].justify = "right"
     for row in report["results"]:
+        regressed = row["baseline"] and row["baseline"]["regressed"]
+        console.print(f"\n{row['operator']} {row['case']} {row['dtype']}", style="bold red" if regressed else "bold")
+        table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+        table.add_column(min_width=21)
+        table.add_column(justify="right", min_width=11)
+        table.add_column(min_width=18)
         for name, seconds in {OURS: row["seconds"], **row["peers"], **row["variants"]}.items():
-            error = [f"error {row['errors'][name]:.3f}"] if name in row["errors"] else []
-            milliseconds = f"{seconds * 1e3:.{1 if seconds > 0.1 else 3 if seconds > 1e-4 else 4}f}"
-            if name == OURS:
-                title, spread = f"{row['operator']} {row['case']} {row['dtype']}", f"±{row['spread'] / 2:.0%}"
-                style = "bold red" if row["baseline"] and row["baseline"]["regressed"] else "bold"
-                table.add_row(title, name, milliseconds, "", ", ".join([*error, *_remarks(row), spread]), style=style)
-            else:
-                table.add_row("", name, milliseconds, f"{seconds / row['seconds']:.2f}x", *error)
-    console.print(table)
+            ratio = f"±{row['spread'] / 2:.0%}" if name == OURS else f"speed-up {seconds / row['seconds']:.2f}x"
+            error = f"error {row['errors'][name]:.3f}" if name in row["errors"] else ""
+            table.add_row(
+                name, f"{seconds * 1e3:.{1 if seconds > 0.1 else 3 if seconds > 1e-4 else 4}f} ms", ratio, error
+            )
+        console.print(table)
+        if remarks := _remarks(row):
+            console.print(f"  {', '.join(remarks)}", soft_wrap=True)
     for note in dict.fromkeys(note for row in report["results"] for note in row["notes"]):
         console.print(printable(note), style="yellow", soft_wrap=True)
     for failure in report["failures"]:

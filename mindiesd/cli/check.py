@@ -62,7 +62,12 @@ class _Checker:
         failed = len(self.failures) - earlier_failures
         status = "failed" if failed else "not run" if not self.is_usable else "ok" if measured else "unsupported"
         worst = max(measured, key=lambda x: x.severity)._asdict() if measured else dict.fromkeys(Accuracy._fields)
-        counts = {"samples": len(samples), "failed": failed, "refused": refused}
+        counts = {
+            "samples": len(samples),
+            "passed": sum(x.passes for x in measured),
+            "failed": failed,
+            "refused": refused,
+        }
         return {"operator": record.name, "dtype": dtype, "status": status, **counts, **worst}
 
     def _note_failure(self, record: Record, sample: Sample, dtype: str, error: Exception) -> None:
@@ -90,14 +95,18 @@ def _summary(value: Any) -> str:
 
 def _show(report: saved.Document) -> None:
     console, rows, failures = options.plain_console(), report["results"], report["failures"]
-    table = Table("operator", "dtype", "samples", "error", "PyTorch's", "allowed", "result", box=None, pad_edge=False)
+    table = Table(
+        "operator", "dtype", "passed", "error", "PyTorch", "allowed", "result", box=None, padding=(0, 1, 0, 0)
+    )
     for row in rows:
         errors = ("-" if row[name] is None else f"{row[name]:.1e}" for name in Accuracy._fields)
+        ran = row["samples"] - row["refused"]
+        passed = f"{row['passed']}/{ran}{'*' * bool(row['refused'])}"
         verdict = f"FAILED {row['failed']}" if row["failed"] else row["status"]
-        past_limits = f", {row['refused']} past CANN's limits" if row["refused"] and row["status"] == "ok" else ""
-        cells = row["operator"], row["dtype"], str(row["samples"]), *errors, verdict + past_limits
-        table.add_row(*cells, style=_COLOURS.get(row["status"]))
+        table.add_row(row["operator"], row["dtype"], passed, *errors, verdict, style=_COLOURS.get(row["status"]))
     console.print(table)
+    if any(row["refused"] for row in rows):
+        console.print("* More samples are past CANN's limits, and were rightly refused.")
     for warning in report["warnings"]:
         console.print(f"warning: {printable(warning)}", style="yellow", soft_wrap=True)
     for row in rows:

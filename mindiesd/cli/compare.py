@@ -51,6 +51,8 @@ def _show(report: Report) -> None:
                 console.print(f"  {printable(problem)}", soft_wrap=True)
     for note in report.notes:
         console.print(printable(note), style="yellow", soft_wrap=True)
+    passed = f"The largest relative RMS error that passed is {report.largest_accepted:.2g}."
+    console.print(f"The loosest rtol was {report.rtol:g}. {passed}", soft_wrap=True)
     counts = f"{report.compared} calls lined up"
     if report.differences:
         console.print(f"The runs differ: {counts}, differences: {len(report.differences)}.", style="red")

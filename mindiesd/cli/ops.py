@@ -25,11 +25,11 @@ def _latest(record: Record) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _error_cell(device: str, latest: dict[str, Any]) -> str:
+def _error_cell(latest: dict[str, Any]) -> str:
     if latest["failed"] or not latest["errors"]:
-        return f"{device} {'FAILED' if latest['failed'] else 'not run'}"
+        return "FAILED" if latest["failed"] else "unsupported"
     dtype, error = max(latest["errors"].items(), key=lambda item: math.inf if item[1] is None else item[1])
-    return f"{device} {math.inf if error is None else error:.1e} {dtype}"
+    return f"{math.inf if error is None else error:.1e} {dtype}"
 
 
 def ops(as_json: AsJson = False) -> None:
@@ -48,12 +48,23 @@ def ops(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(rows, indent=2))
         return
-    table = Table("#", "operator", "CPU", "CUDA", "NPU", "gradient", "last error", "speed-up", box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow, column.no_wrap = "fold", column.header in ("#", "operator")
+    console = plain_console()
+    table = Table("#", "operator", "CPU", "CUDA", "gradient", box=None, pad_edge=False)
+    results = Table("operator", "device", "last error", "last speed-up", box=None, pad_edge=False)
+    npu = Table("operator", "NPU", box=None, pad_edge=False)
+    is_wide = console.width >= 140
+    for name in ("NPU", "last error", "last speed-up") * is_wide:
+        table.add_column(name)
     for row in rows:
-        errors = [_error_cell(device, latest) for device, latest in row["latest"].items() if "errors" in latest]
-        speed_ups = [f"{device} {x['speed_up']:.2f}x" for device, x in row["latest"].items() if "speed_up" in x]
-        cells = (str(row[name]).replace("; ", "\n") for name in ("number", "name", *_DEVICES, "gradient"))
-        table.add_row(*cells, "\n".join(errors) or "-", "\n".join(speed_ups) or "-")
-    plain_console().print(table)
+        kernels, latest = row["npu"].replace("; ", "\n"), row["latest"]
+        errors = {device: _error_cell(each) for device, each in latest.items() if "errors" in each}
+        speed_ups = {device: f"{each['speed_up']:.2f}x" for device, each in latest.items() if "speed_up" in each}
+        lists = ("\n".join(map(" ".join, cells.items())) or "-" for cells in (errors, speed_ups))
+        own = (str(row[name]) for name in ("number", "name", "cpu", "cuda", "gradient"))
+        table.add_row(*own, *(kernels, *lists) * is_wide)
+        npu.add_row(row["name"], kernels)
+        for device in latest:
+            results.add_row(row["name"], device, errors.get(device, "-"), speed_ups.get(device, "-"))
+    console.print(table)
+    if not is_wide:  # one table would have to break the names
+        console.print("", npu, "", results if results.rows else "No check or bench has run yet.", sep="\n")

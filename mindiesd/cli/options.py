@@ -62,6 +62,7 @@ def choose(given: Sequence[str] | None, file: Path | None, extras: Sequence[str]
     chosen = []
     for word in re.findall(r"[^\s,;]+", " ".join([*(given or ()), *(_read_names(file) if file else ())])):
         key = word.lower().removeprefix("torch.ops.").replace(".", "::").replace("-", "_")
+        key = key.lstrip("0") if key.isdecimal() else key
         if key in meanings:
             chosen += meanings[key]
         elif word.lstrip("-").isdecimal():

@@ -82,12 +82,16 @@ def _latest_path(kind: str, device_type: str, operator: str) -> Path:
 def remember(kind: str, content: Document) -> None:
     try:
         for operator in {row["operator"] for row in content["results"]}:
-            own = {
-                part: [row for row in content[part] if row["operator"] == operator] for part in ("results", "failures")
+            rows = [*latest(kind, content["device"], operator), *content["results"]]
+            # Dtypes and cases that did not run this time keep their last result.
+            newest = {
+                (r["dtype"], r.get("case")): r
+                for r in rows
+                if r["operator"] == operator and r.get("status") != "not run"
             }
             path = _latest_path(kind, content["device"], operator)
             path.parent.mkdir(parents=True, exist_ok=True)
-            write(content | own, path)
+            write(content | {"results": list(newest.values()), "failures": []}, path)
     except OSError as error:
         logger.warning("the results are not kept for `mindiesd ops`: %s", error)
 

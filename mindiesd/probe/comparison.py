@@ -12,7 +12,7 @@ from torch import Tensor
 from . import dump
 from .alignment import Pair, align
 from .dump import Call, Run, Statistics, Summary, UnreadableDump
-from .statistics import finite_part
+from .statistics import finite_part, widened
 
 _RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 1e-2, "complex32": 1e-2}
 _RTOL |= {"bfloat16": 5e-2}
@@ -38,6 +38,8 @@ class Finding:
 class Report:
     compared: int = 0
     complete: bool = True
+    rtol: float = 0.0  # the loosest that was used
+    largest_accepted: float = 0.0  # of the relative errors
     first_divergence: Finding | None = None  # inputs agree and outputs do not
     first_new_nan: Finding | None = None
     differences: list[Finding] = field(default_factory=list)
@@ -50,6 +52,8 @@ def _is_exact(summary: Summary) -> bool:
 
 def _default_rtol(pair: Pair) -> float:
     tensors = [each for call in (pair.a, pair.b) if call for each in (*call.inputs.values(), *call.outputs.values())]
+    if pair.a and pair.b and pair.call.kind == "move":  # 8-bit weights that both runs only store round alike
+        tensors = [each for each in tensors if each.dtype in _RTOL]
     return max((_RTOL.get(each.dtype, _RTOL_OF_8_BITS) for each in tensors if not _is_exact(each)), default=0.0)
 
 
@@ -65,7 +69,7 @@ def _errors_of_tensors(a: Tensor, b: Tensor) -> tuple[float, float]:
 
 
 def _nonfinite(values: Tensor) -> Tensor:
-    return values.double().nan_to_num(1, 2, 3) - values.double().nan_to_num(0, 0, 0)
+    return widened(values).nan_to_num(1, 2, 3) - widened(values).nan_to_num(0, 0, 0)
 
 
 def _nans(tensors: dict[str, Summary]) -> int:
@@ -81,7 +85,7 @@ class _Judge:
 
     def __init__(self, runs: tuple[Run, Run], rtol: float | None, atol: float, tally: Counter[str]) -> None:
         self._runs, self._chosen_rtol, self._atol, self._tally = runs, rtol, atol, tally
-        self._rtol = rtol or 0.0
+        self.rtol, self.largest_accepted = rtol or 0.0, 0.0
         self._nan_makers = [
             {(call.step, call.module, call.repeat) for call in run.calls if _makes_nan(call)} for run in runs
         ]
@@ -100,13 +104,14 @@ class _Judge:
         errors = _errors_of_tensors(*whole) if whole else _errors_of_statistics(x, y)
         scales = max(x.rms, y.rms), max(map(abs, (x.min, x.max, y.min, y.max)))
         exact = _is_exact(a) and _is_exact(b)
-        rtol, atol = (_RTOL_OF_INTEGERS, 0.0) if exact else (self._rtol, self._atol)
+        rtol, atol = (_RTOL_OF_INTEGERS, 0.0) if exact else (self.rtol, self._atol)
         if exact and whole and not torch.equal(*(each.long() for each in whole)):
             return "other values"
         for label, error, scale in zip(("RMS", "largest"), errors, scales, strict=True):
             if error > atol + rtol * scale:
                 share = error / scale if scale else math.inf
                 return "other values" if exact else f"{label} error {error:.2g}, relative {share:.2g} (rtol {rtol:g})"
+        self.largest_accepted = max(self.largest_accepted, errors[0] / scales[0] if scales[0] else 0.0)
         return None
 
     def _whole(self, a: Call, b: Call, keys: tuple[str, str]) -> list[Tensor]:
@@ -135,7 +140,7 @@ class _Judge:
     def judge(self, rank: int, pair: Pair) -> tuple[Finding | None, bool]:
         """Returns the pair's difference, if it has one, and whether that is a new NaN."""
         if self._chosen_rtol is None:  # rounding errors stay, even after a cast to a finer dtype
-            self._rtol = max(self._rtol, _default_rtol(pair))
+            self.rtol = max(self.rtol, _default_rtol(pair))
         a, b, call = pair.a, pair.b, pair.call
 
         def finding(only_in: str | None, inputs_agree: bool, problems: list[str]) -> Finding:
@@ -147,6 +152,8 @@ class _Judge:
             if _makes_nan(call) and (call.step, call.module, call.repeat) not in self._nan_makers[run == "A"]:
                 return finding(run, False, [f"only in {run}, and makes {_nans(call.outputs)} NaN"]), True
             return None if pair.loose else finding(run, False, [f"only in {run}"]), False
+        if call.kind == "module" and not (a.outputs or b.outputs):
+            self._tally["Some modules returned no tensors that the probe could find, so only their inputs count."] += 1
         inputs, outputs = self._problems(a, b, "inputs"), self._problems(a, b, "outputs")
         # What a buffer held before it was overwritten with the same values is of no account.
         differs = outputs or (inputs if call.kind == "module" else inputs.keys() - a.outputs.keys())
@@ -195,6 +202,8 @@ def compare(
             difference, nan = judge.judge(rank, pair)
             if difference:
                 found.append(((pair.call.step, collectives, place), difference, nan))
+        report.rtol = max(report.rtol, judge.rtol)
+        report.largest_accepted = max(report.largest_accepted, judge.largest_accepted)
     if not report.compared and not found:
         raise UnreadableDump(f"nothing to compare: {a} and {b} have no call in common")
     found.sort(key=lambda item: item[0])

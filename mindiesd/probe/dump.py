@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..utils import ParametersInvalid
@@ -112,6 +111,8 @@ class Run:
     cut: str | None = "it has no last line"  # why the run is incomplete
 
     def tensor(self, call: Call, key: str) -> Tensor | None:
+        from safetensors import SafetensorError, safe_open
+
         try:
             with safe_open(_tensor_file(self.folder, call), "pt") as file:
                 return file.get_tensor(key)
@@ -142,7 +143,10 @@ def _parse(value: Any, expected: Any, name: str) -> Any:
 
 def _read_run(path: Path) -> Run:
     run = Run(path.parent)
-    lines = [(number, line) for number, line in enumerate(path.read_bytes().splitlines(), 1) if line.strip()]
+    # A power cut can leave zeros at the end.
+    lines = [
+        (number, line) for number, line in enumerate(path.read_bytes().rstrip(b"\0").splitlines(), 1) if line.strip()
+    ]
     for number, line in lines:
         try:
             entry = json.loads(line)

@@ -61,6 +61,15 @@ class Uninitialised:
             else:
                 self._flags(tensor).fill_(True)
 
+    def fill_where_written(self, write: Callable[..., Any], arguments: dict[str, Any]) -> None:
+        """For an operator that writes to some elements of `self`: has it write ones into zeros, to see which."""
+        target = arguments["self"]
+        if target in self:
+            sources = arguments.keys() & {"values", "value", "source", "src"}
+            ones = {n: torch.ones_like(x) if isinstance(x := arguments[n], Tensor) else 1 for n in sources}
+            marks = write(**arguments | ones | {"self": torch.zeros_like(target)})
+            self._flags(target).logical_or_((marks != 0).cpu()[..., None])
+
     def __contains__(self, tensor: Tensor) -> bool:
         if not self._is_followed(tensor):
             return False

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ..ops._arguments import as_flag
 from ..utils import ParametersInvalid, logger
 from ..utils.log import current_rank
 from .dump import Call, Summary, Writer
@@ -190,7 +191,9 @@ class _Recorder:
                 self._uninitialised.add(*outputs.values())
             elif moves and inputs:
                 self._uninitialised.pass_on(next(iter(inputs.values())), *new.values())
-            elif not _WRITES_SOME.match(name):
+            elif _WRITES_SOME.match(name):
+                self._uninitialised.fill_where_written(op, arguments)
+            else:
                 self._uninitialised.fill(*written.values())
             scratch = _scratch_outputs(op, any(tensor.device.type == "npu" for tensor in new.values()))
             self._uninitialised.add(*(tensor for key, tensor in new.items() if key in scratch))
@@ -225,6 +228,7 @@ def record(
         raise ParametersInvalid(f"directory must be a path, got {directory!r}")
     if steps is not None and (isinstance(steps, str) or not isinstance(steps, Container)):
         raise ParametersInvalid(f"steps must be a collection of step numbers, such as range(2), got {steps!r}")
+    operators, overwrite = as_flag(operators, "operators"), as_flag(overwrite, "overwrite")
     position = Position(model)
     patterns = ["*"] * tensors if isinstance(tensors, bool) else [tensors] if isinstance(tensors, str) else tensors
     if not isinstance(patterns, Sequence) or not all(
@@ -237,7 +241,7 @@ def record(
         stack.callback(_one_at_a_time.release)
         # Left to itself, dynamo would meet the dispatch mode and give those functions up for good.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        writer = stack.enter_context(Writer(Path(directory), current_rank(), bool(operators), overwrite))
+        writer = stack.enter_context(Writer(Path(directory), current_rank(), operators, overwrite))
         recorder = _Recorder(position, writer, operators, patterns, steps)
         stack.callback(unobserved()(recorder.in_flight.abandon))
         with intercept_modules(recorder.on_module), intercept_waits(recorder.in_flight.waited), recorder.interceptor:

@@ -26,8 +26,16 @@ def host_copy(tensor: Tensor) -> Tensor:
     return torch.view_as_real(copy) if copy.is_complex() else copy
 
 
+def widened(values: Tensor) -> Tensor:
+    """A dtype's lowest values are masks. As numbers they would drown the rest, and differ between dtypes."""
+    wide = values.double()
+    if not values.is_floating_point() or values.element_size() < 2:
+        return wide
+    return wide.masked_fill(wide < 0.99 * torch.finfo(values.dtype).min, -math.inf)
+
+
 def finite_part(values: Tensor) -> Tensor:
-    return values.double().nan_to_num(0, 0, 0).clamp_(-_LARGEST, _LARGEST)
+    return widened(values).nan_to_num(0, 0, 0).clamp_(-_LARGEST, _LARGEST)
 
 
 @functools.cache
@@ -45,7 +53,7 @@ def measure(values: Tensor) -> Statistics:
     low, high, total, squares = math.inf, -math.inf, 0.0, 0.0
     sketch = torch.zeros(SKETCH_SIZE, dtype=torch.float64, device="cpu")
     for number, part in enumerate(values.view(-1).split(_CHUNK) if count else ()):
-        chunk = finite = part.double()
+        chunk = finite = widened(part)
         if not float(chunk.dot(chunk)) < _LARGEST**2:
             good = chunk.isfinite()
             nan += int(chunk.isnan().sum())

@@ -56,6 +56,10 @@ def _expect(what: str, wanted: object, found: object) -> None:
         raise AssertionError(f"expected {what} {wanted}, got {found}")
 
 
+def _on_host(tensor: Tensor) -> Tensor:
+    return to_device({"": tensor.detach()}, "cpu")[""]
+
+
 def judge(
     record: Record, arguments: Arguments, device: torch.device | str, call: Callable[..., Any] | None = None
 ) -> Accuracy:
@@ -64,7 +68,8 @@ def judge(
     Raises AssertionError for an output of the wrong form.
     """
     dtype = next(value.dtype for value in arguments.values() if isinstance(value, Tensor))
-    results = (call or find_operator(record.operators[0]))(**to_device(arguments, device))
+    given = to_device(arguments, device)
+    results = (call or find_operator(record.operators[0]))(**given)
     results = (results,) if isinstance(results, Tensor) else tuple(results)
     exact, plain = (record.reference(arguments, precision) for precision in (torch.float64, dtype))
     _expect("output count", len(exact), len(results))
@@ -79,4 +84,7 @@ def judge(
         else:
             precision = dtype if record.rounds_as_input else None
             found.append(measure_accuracy(result, exact[index], plain[index], precision))
+    for name, before in arguments.items():
+        if isinstance(before, Tensor) and not torch.allclose(_on_host(given[name]), before, 0, 0, equal_nan=True):
+            raise AssertionError(f"the operator changed its input {name}")
     return max(found, key=lambda accuracy: accuracy.severity)

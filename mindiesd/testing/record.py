@@ -112,11 +112,11 @@ def find_operator(qualified_name: str) -> Any:
 
 
 def to_device(arguments: Mapping[str, Any], device: torch.device | str) -> Arguments:
-    """Moves the tensors with their strides and offsets, so that views stay views."""
+    """Copies the tensors with their strides and offsets, so that views stay views."""
 
     def move(tensor: Tensor) -> Tensor:
         storage = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
-        return storage.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return storage.to(device, copy=True).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     return {name: move(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
 

@@ -55,7 +55,8 @@ def apply_level(setting: str) -> None:
     """Other MindIE products share the variable, as in `sd:debug;llm:info`. Of the entries for us, the last wins."""
     entries = [entry.rpartition(":") for entry in setting.lower().split(";") if entry.strip()]
     names = [name.strip() for scope, _, name in entries if scope.strip() in ("", "*", "sd")]
-    name = names[-1] if names else "info"
+    is_garbled = any(":" in scope or scope.strip() in _LEVELS for scope, _, _ in entries)
+    name = setting if is_garbled else names[-1] if names else "info"
     logger.setLevel(_LEVELS.get(name, logging.INFO))
     if name not in _LEVELS:
         logger.warning("%s must be one of %s, got %.80r. Using info.", _VARIABLE, ", ".join(_LEVELS), name)

@@ -94,9 +94,20 @@ def test_a_wrong_result_is_not_timed(mindiesd, monkeypatch):
 def test_a_baseline(change, code, mindiesd, pretend, tmp_path):
     bench_rope(mindiesd, "--case", "*", "--save", tmp_path / "saved.json")
     pretend[0].update(change)
+    before = (tmp_path / "saved.json").read_text()
     output = bench_rope(mindiesd, "--baseline", tmp_path / "saved.json", "--save", tmp_path / "saved.json", code=code)
     assert f"{change['ours'] / 2:.2f} of the baseline's time" in output
-    assert ("SLOWER" in output) == bool(code)
+    assert ("SLOWER" in output) == ((tmp_path / "saved.json").read_text() == before) == bool(code)
+    assert ("peers slowed too" in output) == ("peer#a" in change)
+
+
+def test_an_interrupted_run_keeps_what_has_finished(mindiesd, pretend, monkeypatch, tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setitem(SUBJECTS, "adaln", lambda setting: [Case("FLUX", interrupt)])
+    bench_rope(mindiesd, "adaln", "rms_norm", "--save", tmp_path / "saved.json", code=1)
+    assert [row["operator"] for row in json.loads((tmp_path / "saved.json").read_text())["results"]] == ["rope"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -128,6 +139,7 @@ def test_a_bad_baseline_is_refused_before_any_timing(change, message, mindiesd, 
     [
         (["--save", "notes.txt"], "replaces only earlier results"),
         (["--save", "missing/results.json"], "folder that exists"),
+        (["--plot", "both.png", "--save", "both.png"], "different files"),
         (["--plot", "plot.xyz"], "--plot must end in"),
         (["--case", "flax"], "there is no case 'flax'"),
         (["--tolerance", "nan"], "--tolerance must be"),

@@ -1,8 +1,10 @@
 import os
 import shlex
+import sys
 
 import pytest
 import torch
+from rich.console import Console
 
 from mindiesd.testing import RECORDS, accuracy
 from mindiesd.testing.record import find_operator
@@ -42,7 +44,28 @@ def test_a_failure_prints_the_command_that_reproduces_it(mindiesd, broken_rms_no
         ("heads_of_a_fused_buffer", "float16"),
         ("other_half_dtype", "float16"),
     ]
+    mindiesd("check", "rms_norm", "--device", "cpu", "--dtype", "float32")
     assert "cpu FAILED" in mindiesd("ops")
+
+
+def test_an_operator_that_writes_to_its_input_fails(mindiesd, monkeypatch):
+    def fast_gelu(x):
+        result = torch.ops.mindiesd.fast_gelu(x)
+        x.zero_()
+        return result
+
+    monkeypatch.setattr(accuracy, "find_operator", lambda name: fast_gelu)
+    assert "changed its input x" in mindiesd("check", "fast_gelu", "--device", "cpu", code=1)
+
+
+def test_no_name_is_cut_in_a_narrow_terminal(mindiesd, monkeypatch):
+    for module in ("options", "ops"):
+        monkeypatch.setattr(sys.modules[f"mindiesd.cli.{module}"], "plain_console", lambda: Console(width=80))
+    assert "block_sparse_attention bfloat16 1/1" in mindiesd("check", "2", "--device", "cpu", "--sample", "no_mask")
+    mindiesd("check", "muls_add", "--device", "cpu")
+    output = mindiesd("ops")
+    assert "…" not in output
+    assert all(word in output for word in ("on 950 aclnnBlockSparseAttention", "Hopper, Triton", "last error"))
 
 
 def test_a_nan_fails_and_keeps_the_json_strict(mindiesd, monkeypatch):
@@ -55,7 +78,7 @@ def test_a_nan_fails_and_keeps_the_json_strict(mindiesd, monkeypatch):
 def test_choosing_operators(mindiesd, tmp_path):
     listing = tmp_path / "operators.txt"
     listing.write_bytes("\ufeffmul_add  # and, not, these\r\n\r\nFast-GELU; 8,\r\n".encode())
-    names = ("8", "torch.ops.mindie.adaln_mindie_sd", "mindiesd::muls_add", "--file", listing)
+    names = ("08", "torch.ops.mindie.adaln_mindie_sd", "mindiesd::muls_add", "--file", listing)
     report = mindiesd("check", *names, "--device", "cpu", "--dtype", "float32", "--json")
     assert [row["operator"] for row in report["results"]] == ["rms_norm", "adaln", "muls_add", "mul_add", "fast_gelu"]
 

@@ -37,7 +37,11 @@ def assert_refused(result, message):
 def test_equal_runs_agree_whatever_the_grad_mode(good, other):
     with torch.no_grad():
         result = command(good, dump(other, network(), sample()))
-    assert (result.exit_code, result.stdout) == (0, "The runs agree: 9 calls lined up.\n")
+    assert result.exit_code == 0
+    assert result.stdout.splitlines() == [
+        "The loosest rtol was 0.0001. The largest relative RMS error that passed is 0.",
+        "The runs agree: 9 calls lined up.",
+    ]
 
 
 def test_the_innermost_call_is_named_with_its_arguments(tmp_path):
@@ -103,6 +107,50 @@ def test_what_an_overwritten_buffer_held_is_no_difference(tmp_path):
     for name, buffer in (("a", torch.zeros(8, 16)), ("b", torch.full((8, 16), math.nan))):
         dump(tmp_path / name, lambda x, buffer=buffer: buffer.copy_(x), sample())
     assert compare(tmp_path / "a", tmp_path / "b")["agree"]
+
+
+def test_8_bit_weights_that_both_runs_store_do_not_loosen_the_tolerance(tmp_path):
+    stored = sample().to(torch.float8_e4m3fn)
+    runs = [dump(tmp_path / str(n), lambda x, n=n: x @ stored.float().T * n, sample()) for n in (1, 1.1)]
+    report = compare(*runs)
+    assert (report["agree"], report["rtol"]) == (False, 1e-4)
+
+
+def test_masks_neither_differ_between_dtypes_nor_hide_a_fault(tmp_path):
+    def run(dtype, factor):
+        def masked(x):
+            return (x * factor).masked_fill(torch.eye(8, 16) > 0, torch.finfo(dtype).min)
+
+        return dump(tmp_path / f"{dtype}-{factor}", masked, sample().to(dtype))
+
+    exact = run(torch.float32, 1)
+    assert 0 < compare(exact, run(torch.float16, 1))["largest_accepted"] < 1e-3
+    assert not compare(exact, run(torch.float32, -9), "--modules-only")["agree"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda out, rows, x: out.index_put_((rows,), x),
+        lambda out, rows, x: out.index_copy_(0, rows, x),
+        lambda out, rows, x: out.scatter_(0, rows[:, None].expand_as(x), x),
+    ],
+    ids=["index_put", "index_copy", "scatter"],
+)
+def test_a_buffer_that_is_filled_by_index_is_read_once_it_is_full(write, tmp_path):
+    def run(rows, factor):
+        def permute(x):
+            return write(torch.empty_like(x), torch.arange(rows).flip(0), x[:rows] * factor)
+
+        return dump(tmp_path / f"{rows}-{factor}", permute, sample(), operators=False)
+
+    assert compare(run(8, 1), run(8, math.nan))["first_new_nan"]["name"] == "Apply"
+    assert "uninitialised" in compare(run(7, 1), run(7, 2))["notes"][0]
+
+
+def test_zeros_that_a_power_cut_left_at_the_end(good, other):
+    cut = edit(dump(other, network(), sample()), lambda text: b"".join(text.splitlines(True)[:4]) + bytes(4096))
+    assert (compare(good, cut)["compared"], compare(good, cut)["complete"]) == (3, False)
 
 
 def test_the_tolerance_follows_the_coarsest_dtype_so_far(tmp_path):

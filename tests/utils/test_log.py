@@ -50,7 +50,11 @@ def test_levels(setting, quietest, capsys):
     assert next((level for _, _, level in re.findall(HEADER, capsys.readouterr().err)), None) == quietest
 
 
-@pytest.mark.parametrize("setting", ["loud", "sd:", "x" * 5000, f"a\n{FORGED}".replace(":", "")], ids=range(4))
+@pytest.mark.parametrize(
+    "setting",
+    ["loud", "sd:", "x" * 5000, f"a\n{FORGED}".replace(":", ""), "debug:sd", "sd:debug,llm:info"],
+    ids=range(6),
+)
 def test_a_bad_level_warns_and_falls_back(setting, capsys):
     log.apply_level(setting)
     assert re.fullmatch(HEADER + r"MINDIE_LOG_LEVEL must be one of .{,200} Using info\.\n", capsys.readouterr().err)
