@@ -254,7 +254,7 @@ def test_a_dump_is_replaced_only_when_asked(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"model": torch.neg}, {"directory": None}, {"steps": 3}, {"tensors": "blocks.*"}, {"tensors": 1}], ids=str
+    "wrong", [{"model": "a name"}, {"directory": None}, {"steps": 3}, {"tensors": "blocks.*"}, {"tensors": 1}], ids=str
 )
 def test_a_bad_argument_costs_no_dump(wrong, tmp_path):
     before = calls(dump(tmp_path, network(), sample()))
