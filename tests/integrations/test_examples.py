@@ -48,7 +48,7 @@ def test_wan_video(tmp_path, monkeypatch):
     for choice in (["--dense"], []):
         run_wan_example(monkeypatch, tmp_path / "wan", *sizes, "--output", tmp_path / "out.mp4", *choice)
     assert numpy.stack(imageio.v2.mimread(tmp_path / "out.mp4")).shape == (17, 128, 128, 3)
-    dense, sparse = videos
+    dense, sparse = videos[1::2]  # each run first tries the writer
     assert 0 < numpy.linalg.norm(sparse - dense) < 0.1 * numpy.linalg.norm(dense - dense.mean())
 
 
