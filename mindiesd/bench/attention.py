@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from .. import ops, sparse_attention
 from ..ops._cuda_attention import SWITCH, hopper_unavailable
 from ..rainfusion.geometry import Clip, Geometry
-from ..rainfusion.windowed import blocks_to_keep
+from ..rainfusion.windowed import blocks_to_keep, mask_of
 from ..testing.attention import RAINFUSION
 from ..testing.record import Record
 from .memory import peak_growth
@@ -60,16 +60,10 @@ def _around_the_kernel(qkv: Tensor, video: Video, sparsity: float) -> tuple[Tens
     return steps.select_blocks(*means, numbers, numbers, 1.0, blocks_to_keep(geometry.blocks, sparsity))
 
 
-def _mask(indices: Tensor) -> Tensor:
-    """`[1, heads, blocks, blocks]`, on the CPU."""
-    mask = torch.zeros((*indices.shape[:2], indices.shape[2] + 1), dtype=torch.bool)
-    return mask.scatter_(-1, indices.cpu() + 1, True)[..., 1:].transpose(0, 1).contiguous()[None]
-
-
 def _count_kept_work(race: Race, qkv: Tensor, indices: Tensor) -> None:
     heads, tokens = qkv.shape[2:4]
     sizes = (tokens - BLOCK * torch.arange(indices.shape[2])).clamp(max=BLOCK).double()
-    pairs = (_mask(indices) * sizes[:, None] * sizes).sum().item()
+    pairs = (mask_of(indices.cpu(), 1) * sizes[:, None] * sizes).sum().item()
     race.flops, race.facts["share kept"] = 4 * HEAD_SIZE * pairs, pairs / (heads * tokens**2)
     if (growth := peak_growth(race.ours, qkv.device)) is not None:
         race.facts["peak memory / Q"] = growth / qkv[0].nbytes
@@ -116,7 +110,7 @@ def _operator_race(record: Record, video: Video, sparsity: float, setting: Setti
     if record is RAINFUSION:
         race = Race(partial(ops.rain_fusion_attention, *qkv, None, None, "BNSD", indices, counts))
     else:
-        mask = _mask(indices).to(torch.int8).to(qkv.device)
+        mask = mask_of(indices, 1).contiguous()
         race = Race(partial(ops.block_sparse_attention, qkv[0], qkv[1], qkv[2], mask, scale_value=HEAD_SIZE**-0.5))
     if not _has_slow_peers(video, setting):
         race.peers, race.alternatives = _flex(qkv, indices, counts) if setting.can_compile else {}, _dense(qkv)

@@ -45,16 +45,12 @@ def _takes_any_layout(node: Any) -> bool:
         return True
     if getattr(node.target, "namespace", None) not in ("aten", "prims", "mindie", "mindiesd", "mindiesd_internal"):
         return False
-    known = (
-        "val" in node.meta
-        and all("val" in x.meta for x in node.all_input_nodes)
-        and "unbacked_bindings" not in node.meta
-    )
-    tensors = [
-        x for y in (node, *node.all_input_nodes) for x in tree_leaves(y.meta.get("val")) if isinstance(x, Tensor)
-    ]
-    known = known and all(is_known(x.shape) for x in tensors)
-    return known and not node.target._schema.is_mutable and not any(s in str(node.target) for s in _READS_STRIDES)
+    if node.target._schema.is_mutable or any(name in str(node.target) for name in _READS_STRIDES):
+        return False
+    nodes = (node, *node.all_input_nodes)
+    if "unbacked_bindings" in node.meta or any("val" not in x.meta for x in nodes):
+        return False
+    return all(is_known(x.shape) for x in tree_leaves(list(map(example, nodes))) if isinstance(x, Tensor))
 
 
 class Editor:

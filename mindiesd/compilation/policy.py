@@ -8,7 +8,7 @@ from .shapes import Value, example_size
 
 # Where a fusion beats the code that Inductor generates, by `mindiesd bench wan_block flux_block`.
 _WINS_ON_CPU = frozenset({"rms_norm", "rope", "adaln", "norm_rope_concat"})
-_SMALLEST_ON_CPU = 2**16  # elements; below that a call costs more than it saves
+_SMALLEST_ON_CPU = 2**16  # elements; an estimate of where a call starts to repay its overhead
 
 
 def pays(name: str, value: Value) -> bool:

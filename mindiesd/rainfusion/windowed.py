@@ -51,7 +51,7 @@ def attend_in_window_order(
     q_means = torch.nn.functional.pad(q_means * scale, (0, 1), value=_SPREAD_POWER)
     k_means = torch.cat([k_means, spread.clamp(1e-30, 1e30).log()[..., None]], 3)
     indices, counts = _ops.select_blocks(q_means, k_means, *numbers, 1.0, keep)
-    kept = _mask_of(indices, q.shape[0])
+    kept = mask_of(indices, q.shape[0])
     # Only the operator that takes a mask has a log-sum-exp on the NPU.
     sparse, lse = _attend(q, k, v, settings, *((kept, None) if q.device.type == "npu" else (indices, counts)))
     q, sparse, lse = (x.transpose(token_axis, 2) for x in (q, sparse, lse))
@@ -59,7 +59,7 @@ def attend_in_window_order(
     return merged.transpose(token_axis, 2)
 
 
-def _mask_of(indices: Tensor, batch: int) -> Tensor:
+def mask_of(indices: Tensor, batch: int) -> Tensor:
     """`[batch, heads, q_blocks, k_blocks]`. The -1 that fills the rows goes to a spare column."""
     mask = indices.new_zeros((*indices.shape[:2], indices.shape[2] + 1), dtype=torch.int8).scatter(2, indices + 1, 1)
     return mask[..., 1:].unflatten(0, (batch, -1)).transpose(1, 2)
