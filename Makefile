@@ -28,7 +28,7 @@ test-device:
 # Each tensor gets an allocation of its own, so that an access past its end is seen.
 sanitize-cuda:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	  $(PYTHON) -m pytest -q -m cuda tests/cuda/test_on_gpu.py tests/ops/test_records.py tests/rainfusion -k "$(SANITIZED)"
+	  $(PYTHON) -m pytest -q -m cuda tests/cuda/test_on_gpu.py tests/ops/test_records.py tests/sparse -k "$(SANITIZED)"
 
 lint: $(VENV)/requirements.done
 	$(BIN)/ruff check .

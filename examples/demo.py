@@ -20,8 +20,8 @@ from mindiesd.bench.activations import (
     relative_error,
 )
 from mindiesd.bench.race import Unavailable
-from mindiesd.rainfusion.geometry import Clip, Geometry
-from mindiesd.rainfusion.windowed import blocks_to_keep
+from mindiesd.sparse.geometry import Clip, Geometry
+from mindiesd.sparse.windowed import blocks_to_keep
 
 # isort: split
 import torch

@@ -1,10 +1,13 @@
 """Fast, checked operators for diffusion transformers on Ascend NPU, CPU and CUDA."""
 
+import importlib
+from types import ModuleType
+
 # First: it imports torch in a way that survives a broken torch_npu, and registers the operators.
 from ._native import loader as _loader  # noqa: F401
 
 # isort: split
-from . import probe
+from . import _cuda  # noqa: F401
 from .cache_agent import CacheAgent, CacheConfig
 from .layers import (
     Linear,
@@ -39,3 +42,9 @@ __all__ = [
     "rotary_position_embedding",
     "sparse_attention",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "probe":  # a tool, which most programs never need
+        return importlib.import_module(".probe", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,9 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import ops, sparse_attention
-from ..ops._cuda_attention import SWITCH, hopper_unavailable
-from ..rainfusion.geometry import Clip, Geometry
-from ..rainfusion.windowed import blocks_to_keep, mask_of
+from .._cuda.attention import SWITCH, hopper_unavailable
+from ..sparse.geometry import Clip, Geometry
+from ..sparse.windowed import blocks_to_keep, mask_of
 from ..testing.attention import RAINFUSION
 from ..testing.record import Record
 from .memory import peak_growth

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from .. import fast_layernorm, layernorm_scale_shift, ops, rotary_position_embedding
+from .._torch import tree_leaves
 from ..testing.record import COMPOSED, ModelSize, Record, find_operator
 from .race import Case, DeviceDraw, Race, Run, Setting
 

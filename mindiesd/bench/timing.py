@@ -9,8 +9,8 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from .._torch import tree_leaves
 from .race import DeviceDraw, Race, Run, Setting
 
 OURS = "mindiesd"

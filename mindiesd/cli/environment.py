@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from .. import __version__
+from .._cuda.attention import hopper_unavailable
 from .._native.loader import native
-from ..ops._cuda_attention import hopper_unavailable
 from ..testing import RECORDS
 
 # By name rather than by prefix where a secret could hide: this is pasted in public.

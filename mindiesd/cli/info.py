@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from .. import __version__
+from .._cuda.attention import SWITCH, hopper_unavailable
 from .._native.loader import native
-from ..ops._cuda_attention import SWITCH, hopper_unavailable
 from ..testing.accuracy import assert_accurate
 from ..testing.attention import RAINFUSION
 from ..testing.record import find_operator, to_device

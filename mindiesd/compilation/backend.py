@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
-from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
-from ..ops._arguments import as_flag
+from .._arguments import as_flag
+from .._torch import aot_autograd, functorch_config, inductor_mode_options, tree_leaves
 from ..utils import ConfigError, rank0_logger
 from .before_autograd import fix_epsilons, use_fast_gelu
 from .compiliation_config import CompilationConfig, enabled_fusions
@@ -99,19 +98,17 @@ def _dump(graph: GraphModule, name: str) -> None:
 def _with_inductor(
     graph: GraphModule, inputs: Sequence[Any], policy: Policy, mode: str | None, options: dict[str, Any] | None
 ) -> Any:
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from .._torch import compile_fx, compile_fx_inner
 
     def fuse_and_compile(forward: GraphModule, *args: Any, **settings: Any) -> Any:
         if not settings.get("is_backward"):
             _fuse_forward(forward, policy, for_inductor=True)
         return compile_fx_inner(forward, *args, **settings)
 
-    settings = torch._inductor.list_mode_options(mode or "default") | {
-        k.replace("-", "_"): v for k, v in (options or {}).items()
-    }
+    settings = inductor_mode_options(mode or "default") | {k.replace("-", "_"): v for k, v in (options or {}).items()}
     # That cache is keyed on the graph before fusion, so it would mix our results with plain Inductor's.
     # Inductor's own cache, which saves most of the time, is keyed on the graph after it.
-    with torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
+    with functorch_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False):
         return compile_fx(graph, inputs, inner_compile=fuse_and_compile, config_patches=settings)
 
 

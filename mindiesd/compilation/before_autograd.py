@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._inductor.pattern_matcher import CallFunction, KeywordArg, is_match
 from torch.fx import GraphModule, Node
 
+from .._torch import CallFunction, KeywordArg, is_match
 from .policy import Policy
 from .shapes import DEVICES, FLOATS, Value, equal
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
+from .._torch import FakeTensor, schema_of, tree_leaves
 from .shapes import example_size, is_known
 
 aten = torch.ops.aten
@@ -45,7 +44,7 @@ def _takes_any_layout(node: Any) -> bool:
         return True
     if getattr(node.target, "namespace", None) not in ("aten", "prims", "mindie", "mindiesd", "mindiesd_internal"):
         return False
-    if node.target._schema.is_mutable or any(name in str(node.target) for name in _READS_STRIDES):
+    if schema_of(node.target).is_mutable or any(name in str(node.target) for name in _READS_STRIDES):
         return False
     nodes = (node, *node.all_input_nodes)
     if "unbacked_bindings" in node.meta or any("val" not in x.meta for x in nodes):

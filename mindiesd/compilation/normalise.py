@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from .._torch import schema_of
 from .outline import Outline, holds, origin_of, shape_of, value_of
 from .shapes import FLOATS, Value, alike, equal, may_be_equal, same_shape, same_view
 
@@ -31,7 +32,7 @@ def _spelled(*operators: str) -> Callable[[Rule], Rule]:
 
 
 def _arguments(node: Any) -> list[Any]:
-    rest = node.target._schema.arguments[len(node.args) :]
+    rest = schema_of(node.target).arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch._inductor.pattern_matcher import MULTIPLE, CallMethod, KeywordArg, PatternExpr, is_match
 from torch.fx import Node
 
+from .._torch import MULTIPLE, CallMethod, KeywordArg, PatternExpr, is_match
 from .outline import Outline, can_be_computed, holds, origin_of, shape_of, value_of
 from .shapes import DEVICES, FLOATS, alike, example_size, is_known
 
@@ -27,7 +27,7 @@ def form(name: str, *args: Any, shared: bool = False) -> Spellings:
 
 
 def matches(spellings: list[PatternExpr], node: Node) -> Iterator[Any]:
-    if node.target in spellings[0].fns:  # type: ignore[attr-defined]
+    if node.target in spellings[0].fns:
         yield from (match for pattern in spellings if is_match(match := pattern.match(node)))
 
 

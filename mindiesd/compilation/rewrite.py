@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, GraphModule, Node
 
+from .._torch import detect_fake_mode, without_autocast
 from ..ops.rotary import HALF, INTERLEAVE
 from .editor import Editor, aten, example, memory_order
 from .joint_attention import Joint, find_joints
@@ -27,7 +27,7 @@ def fuse(module: GraphModule, policy: Policy, for_inductor: bool) -> None:
     editor.take_sizes_from_inputs()
     edits = _plan(module.graph, policy, _Rewriter(editor))
     fake_mode: Any = detect_fake_mode([example(node) for node in edits]) or nullcontext()
-    with fake_mode, torch.no_grad(), torch._C._DisableAutocast():
+    with fake_mode, torch.no_grad(), without_autocast():
         for position in sorted(edits):
             editor.move_to(position)
             edits[position]()

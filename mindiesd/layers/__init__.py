@@ -1,7 +1,6 @@
 """MindIE-SD's layer functions and modules, built on mindiesd.ops."""
 
 from ..ops import residual_gate_add
-from ..rainfusion.attention import sparse_attention
 from .activation import get_activation_layer
 from .adalayernorm import layernorm_scale_shift
 from .flash_attn import attention_forward, attention_forward_varlen
@@ -9,6 +8,7 @@ from .linear import Linear
 from .muls_add import muls_add
 from .norm import RMSNorm, fast_layernorm
 from .rope import rotary_position_embedding
+from .sparse import sparse_attention
 
 __all__ = [
     "Linear",

@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from ..ops._arguments import as_choice
+from .._arguments import as_choice
 from ..ops.elementwise import fast_gelu
 
 

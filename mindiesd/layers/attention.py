@@ -7,11 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import _arguments
-from ..ops._arguments import as_choice, as_flag, as_float, as_int, as_ints, as_tensor, softmax_scale, warn_unknown
-from ..ops._registration import autocast_operands
+from .. import _arguments
+from .._arguments import (
+    as_choice,
+    as_flag,
+    as_float,
+    as_int,
+    as_ints,
+    as_tensor,
+    autocast_operands,
+    check_operands,
+    softmax_scale,
+    warn_unknown,
+)
 from ..ops.attention import block_sparse_attention
-from ..ops.dense import check_operands, dense_attention
+from ..ops.dense import dense_attention
 from ..utils import ParametersInvalid
 
 # They pick among the vendor's kernels, and never change the result.

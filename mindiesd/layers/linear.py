@@ -1,7 +1,7 @@
 import torch
 from torch import nn
 
-from ..ops._arguments import as_choice
+from .._arguments import as_choice
 
 
 class Linear(nn.Linear):

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops._arguments import as_flag, as_int, as_tensor
+from .._arguments import as_flag, as_int, as_tensor
 from ..ops.norm import adaln, layernorm, rms_norm
 from ..utils import ParametersInvalid
 

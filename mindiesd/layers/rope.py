@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from ..ops._arguments import as_choice, as_flag, as_tensor
+from .._arguments import as_choice, as_flag, as_tensor
 from ..ops.rotary import HALF, INTERLEAVE, rope
 from ..utils import ParametersInvalid
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import without_autocast
+
 _QUERIES_PER_STEP = 128
 
 _library = torch.library.Library("mindiesd_internal", "FRAGMENT")
@@ -97,7 +99,7 @@ def _attention_backward(
             tables = selection[row : row + rows], counts[row : row + rows]
         row += rows
         if queries[0].numel() and keys[0].numel():
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 _accumulate_sample(queries, keys, tables, block_shape, scale)
     return grad_query, grad_key, grad_value
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import schema_of, without_autocast
+
 # (all arguments by name, the outputs' gradients) -> gradients by argument name
 Backward = Callable[[dict[str, Any], Sequence[Tensor]], dict[str, Tensor | None]]
 
@@ -14,7 +16,7 @@ _library = torch.library.Library("mindiesd_autograd", "DEF")
 
 
 def register_backward(op: Any, backward: Backward) -> None:
-    schema = op._schema
+    schema = schema_of(op)
     names = [argument.name for argument in schema.arguments]
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -27,7 +29,7 @@ def register_backward(op: Any, backward: Backward) -> None:
             setting if saved is None else saved for saved, setting in zip(ctx.saved_tensors, ctx.settings, strict=True)
         ]
         # backward() may be called inside an autocast region, and the formulas rely on float32.
-        with torch._C._DisableAutocast():
+        with without_autocast():
             found = backward(dict(zip(names, values, strict=True)), grads)
         return tuple(found.get(name) for name in names)
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import cast_if_eligible
+from .._torch import DispatchKey, DispatchKeySet, excluding_keys, has_kernel_for_key, schema_of
 from ._gradients import Backward, register_backward
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "npu": "AutocastPrivateUse1"}
@@ -28,7 +30,7 @@ def register(
         torch.library.register_fake(op, _on_one_device(op, fake), lib=_libraries[namespace])
         register_backward(op, backward)
         for device_type, key in _AUTOCAST_KEYS.items():
-            if autocast_like and torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{autocast_like}", key):
+            if autocast_like and has_kernel_for_key(f"aten::{autocast_like}", key):
                 _libraries[namespace].impl(own_name, functools.partial(_autocast, op, device_type, float32), key)
 
 
@@ -37,7 +39,7 @@ def fake_like_first(x: Tensor, *rest: Any) -> Tensor:
 
 
 def _on_one_device(op: Any, shapes: Callable[..., Any]) -> Callable[..., Any]:
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in schema_of(op).arguments]
 
     def fake(*args: Any) -> Any:
         # One meta tensor among real ones also leads here, and must not yield a real, uninitialised result.
@@ -51,21 +53,8 @@ def _on_one_device(op: Any, shapes: Callable[..., Any]) -> Callable[..., Any]:
     return fake
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
-    eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
-    return value.to(dtype) if eligible else value
-
-
 def _autocast(op: Any, device_type: str, float32: bool, *args: Any) -> Any:
     dtype = torch.float32 if float32 else torch.get_autocast_dtype(device_type)
-    key = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _AUTOCAST_KEYS[device_type]))
-    with torch._C._ExcludeDispatchKeyGuard(key):
-        return op(*(_cast(value, dtype) for value in args))
-
-
-def autocast_operands(*tensors: Tensor) -> list[Tensor]:
-    """Casts as autocast does for attention, for wrappers that look at dtypes before they reach an operator."""
-    device_type = tensors[0].device.type
-    if device_type not in _AUTOCAST_KEYS or not torch.is_autocast_enabled(device_type):
-        return list(tensors)
-    return [_cast(tensor, torch.get_autocast_dtype(device_type)) for tensor in tensors]
+    key = DispatchKeySet(getattr(DispatchKey, _AUTOCAST_KEYS[device_type]))
+    with excluding_keys(key):
+        return op(*(cast_if_eligible(value, dtype) for value in args))

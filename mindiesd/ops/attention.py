@@ -6,8 +6,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from . import _cuda_attention  # noqa: F401  (registers the CUDA kernels)
-from ._arguments import as_choice, as_int, as_ints, as_tensor, call_checked, softmax_scale
+from .._arguments import as_choice, as_int, as_ints, as_tensor, call_checked, softmax_scale
 from ._attention_backward import attention_gradients
 from ._registration import register
 

@@ -4,34 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from .._arguments import as_tensor
 from ..utils import ParametersInvalid
-from ._arguments import as_tensor
-from ._cuda_attention import hopper_beats_sdpa
 from .attention import block_sparse_attention
 
 _QUERIES_PER_CHUNK = 1024
-
-
-def check_operands(operands: dict[str, Tensor], head_axis: int) -> None:
-    """The query, key and value under the caller's names. The head size is the last axis, and the batch the first."""
-    (q_name, q), (k_name, k), (v_name, v) = operands.items()
-    for name, x in operands.items():
-        if x.dim() != 4:
-            raise ParametersInvalid(f"{name} must have 4 dimensions, got shape {list(x.shape)}")
-        if x.dtype != q.dtype or x.device != q.device:
-            raise ParametersInvalid(
-                f"{name} must be {q.dtype} on {q.device} as {q_name} is, got {x.dtype} on {x.device}"
-            )
-    if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise ParametersInvalid(f"{q_name} must be float32, float16 or bfloat16, got {q.dtype}")
-    if v.shape != k.shape:
-        raise ParametersInvalid(f"{v_name} must have {k_name}'s shape, {list(k.shape)}, got {list(v.shape)}")
-    kv_heads = k.shape[head_axis]
-    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3] or kv_heads == 0 or q.shape[head_axis] % kv_heads:
-        raise ParametersInvalid(
-            f"{k_name} must have {q_name}'s batch and head size, and a head count that divides {q_name}'s: "
-            f"{q_name} is {list(q.shape)}, {k_name} is {list(k.shape)}"
-        )
 
 
 def _as_sdpa_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
@@ -81,6 +58,8 @@ def dense_attention(
     if q.shape[1] != k.shape[1] and (q.is_cpu or not unmasked):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     if unmasked:
+        from .._cuda.attention import hopper_beats_sdpa
+
         if causal_offset is None and hopper_beats_sdpa(q, k, v):
             return block_sparse_attention(q, k, v, scale_value=scale)[0]
         grouped = q.shape[1] != k.shape[1]

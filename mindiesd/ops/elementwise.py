@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import _cuda_rows  # noqa: F401  (registers the CUDA kernel of all the fused layers)
-from ._arguments import call_checked
+from .._arguments import call_checked
 from ._gradients import by_recomputation
 from ._registration import fake_like_first, register
 

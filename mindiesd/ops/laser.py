@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._arguments import call_checked
+from .._arguments import call_checked
 
 _ops = torch.ops.mindiesd
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import call_checked
+from .._arguments import call_checked
 from ._gradients import by_recomputation
 from ._registration import fake_like_first, register
 from .norm import norm_formula

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
+from .._torch import OpOverload, OpOverloadPacket, all_operator_names, has_kernel, schema_of
 from ..utils import ParametersInvalid
 
 _CATEGORIES = {
@@ -25,7 +25,7 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 @functools.cache
 def written_arguments(op: OpOverload) -> tuple[str, ...]:
     """What the schema declares, and what the collectives and the batch norms leave out of theirs."""
-    name, arguments = op._schema.name, op._schema.arguments
+    name, arguments = schema_of(op).name, schema_of(op).arguments
     if declared := tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write):
         return declared
     if op.namespace == "c10d" and name.endswith("_") and "barrier" not in name:
@@ -41,9 +41,9 @@ def _operator_writes(op: OpOverload | OpOverloadPacket) -> bool:
     # Not TorchScript's own overloads, which sort lists and the like, nor the out= forms, which nearly everything has.
     overloads = [getattr(op, name) for name in op.overloads()]
     return any(
-        set(written_arguments(each)) - {argument.name for argument in each._schema.arguments if argument.is_out}
+        set(written_arguments(each)) - {argument.name for argument in schema_of(each).arguments if argument.is_out}
         for each in overloads
-        if torch._C._dispatch_has_kernel(each.name())
+        if has_kernel(each.name())
     )
 
 
@@ -56,7 +56,7 @@ def _find_operator(qualified: str) -> OpOverload | OpOverloadPacket | None:
 
 def _collective_writes(name: str) -> bool:
     """torch.distributed's functions are named after c10d's: all_gather_into_tensor after allgather_, and so on."""
-    c10d = (each for each in torch._C._dispatch_get_all_op_names() if each.startswith("c10d::"))
+    c10d = (each for each in all_operator_names() if each.startswith("c10d::"))
     stems = {each[len("c10d::") :].replace("_", "") for each in c10d if (op := _find_operator(each)) and is_inplace(op)}
     return inspect.isfunction(getattr(torch.distributed, name)) and any(stem in name.replace("_", "") for stem in stems)
 

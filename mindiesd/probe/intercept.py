@@ -5,11 +5,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from .._torch import (
+    DispatchKey,
+    OpOverload,
+    TorchDispatchMode,
+    dispatch_modes,
+    excluded_keys,
+    setting_key_excluded,
+    without_dispatch_modes,
+    without_torch_functions,
+)
 
 _RESTORED_KEYS = [
-    getattr(torch._C.DispatchKey, name)
+    getattr(DispatchKey, name)
     for name in ("Conjugate", "Negative", "AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 ]
 
@@ -24,16 +33,16 @@ def run_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     Otherwise linalg.pinv of a complex matrix is wrong, and einsum under inference_mode ignores autocast.
     """
     with torch.overrides.enable_reentrant_dispatch():
-        callers_exclusions = torch._C._dispatch_tls_local_exclude_set()
+        callers_exclusions = excluded_keys()
     with contextlib.ExitStack() as stack:
         for key in _RESTORED_KEYS:
             done = key.name.startswith("Autocast") and op.has_kernel_for_dispatch_key(key)
             if not (done or callers_exclusions.has(key)):
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+                stack.enter_context(setting_key_excluded(key, False))
         return op(*args, **kwargs)
 
 
-class OperatorInterceptor(TorchDispatchMode):
+class OperatorInterceptor(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, handler: Callable[..., Any]) -> None:
@@ -41,7 +50,7 @@ class OperatorInterceptor(TorchDispatchMode):
         self._handler = handler
 
     def watches_this_thread(self) -> bool:
-        return self in _get_current_dispatch_mode_stack()
+        return self in dispatch_modes()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(op, OpOverload):  # flex_attention, cond and the like, which have no schema
@@ -85,5 +94,5 @@ def intercept_waits(waited: Callable[[Any], None]) -> contextlib.AbstractContext
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """Hides the probe's own work from autograd, modes and tensor subclasses."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with without_dispatch_modes(), without_torch_functions(), torch.no_grad():
         yield

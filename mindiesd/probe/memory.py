@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import has_storage
+
 
 def has_memory(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+    return tensor.layout == torch.strided and not tensor.is_nested and has_storage(tensor)
 
 
 def byte_range(tensor: Tensor) -> range:

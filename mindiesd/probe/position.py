@@ -7,12 +7,14 @@ from collections.abc import Iterator
 
 import torch
 
+from .._torch import current_autograd_node, next_node_number, number_of, wraps_a_compiled_module
+
 Frame = tuple[str | None, int]  # a module's path, and how often this step had called it before
 _OUTSIDE: Frame = (None, 0)
 
 
 def in_backward() -> bool:
-    return torch._C._current_autograd_node() is not None
+    return current_autograd_node() is not None
 
 
 class Position:
@@ -21,7 +23,7 @@ class Position:
         self.paths = {
             id(module): ".".join(part for part in path.split(".") if part != "_orig_mod")
             for path, module in model.named_modules()
-            if "_orig_mod" not in module._modules
+            if not wraps_a_compiled_module(module)
         }
         self._model = model  # keeps those ids taken
         self.step = 0
@@ -34,12 +36,12 @@ class Position:
     def frame(self) -> Frame:
         if len(self._stack) > 1 or not in_backward():
             return self._stack[-1]
-        node = torch._C._current_autograd_node()._sequence_nr()
+        node = number_of(current_autograd_node())
         return self._owners[bisect.bisect_right(self._owners, node, key=lambda owner: owner[0]) - 1][1]
 
     def _note_owner(self) -> None:
         if not in_backward():
-            self._owners.append((torch._C._autograd._get_sequence_nr(), self._stack[-1]))
+            self._owners.append((next_node_number(), self._stack[-1]))
 
     @contextlib.contextmanager
     def inside(self, path: str) -> Iterator[None]:

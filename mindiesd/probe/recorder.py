@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
-from ..ops._arguments import as_flag
+from .._arguments import as_flag
+from .._torch import OpOverload, schema_of, was_compiled_in_place, wraps_a_compiled_module
 from ..utils import ParametersInvalid, logger
 from ..utils.log import current_rank
 from .dump import Call, Summary, Writer
@@ -71,14 +71,14 @@ def _is_plain(value: Any) -> bool:
 @functools.cache
 def _scratch_outputs(op: OpOverload, on_npu: bool) -> list[str]:
     """The results that a kernel leaves wholly or partly uncomputed."""
-    name = op._schema.name
+    name = schema_of(op).name
     if on_npu and op.namespace in ("mindie", "mindiesd"):
         from ..testing import RECORDS
 
         return [str(index) for each in RECORDS if name in each.operators for index in each.nan_on_npu]
     if name in ("aten::mkldnn_rnn_layer", "aten::_cudnn_rnn"):  # their schemas do not name the workspace
         return ["3"]
-    return [str(index) for index, each in enumerate(op._schema.returns) if _SCRATCH.match(each.name)]
+    return [str(index) for index, each in enumerate(schema_of(op).returns) if _SCRATCH.match(each.name)]
 
 
 @dataclasses.dataclass
@@ -145,7 +145,7 @@ class _Recorder:
 
     def on_module(self, run: Callable[..., Any], module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         path = self._position.paths.get(id(module))
-        if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
+        if wraps_a_compiled_module(module) or was_compiled_in_place(module):
             self._warn_once("compiled modules run eagerly while the probe records")
         if path is None:
             return run(module, *args, **kwargs)
@@ -164,12 +164,12 @@ class _Recorder:
         return result
 
     def _on_operator(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = op._schema.name
+        name = schema_of(op).name
         if _BOOKKEEPING.match(name):
             return run_operator(op, args, kwargs)
         moves = op.is_view or torch.Tag.inplace_view in op.tags or _COPIES.match(name)
         kind = "move" if moves else "collective" if "c10d" in op.namespace else "operator"
-        arguments = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        arguments = dict(zip((each.name for each in schema_of(op).arguments), args, strict=False)) | kwargs
         with unobserved():
             inputs = _tensors(arguments)
             written = _tensors({key: arguments.get(key) for key in written_arguments(op)})

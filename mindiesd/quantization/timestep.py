@@ -1,6 +1,6 @@
 from typing import ClassVar
 
-from ..ops._arguments import as_int
+from .._arguments import as_int
 from ..utils import ParametersInvalid
 
 

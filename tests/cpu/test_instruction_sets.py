@@ -10,7 +10,7 @@ from mindiesd.testing.attention import RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 
 from ..helpers import DTYPES, check_against_reference
-from ..rainfusion.test_compensation import SMALL_BLOCKS, check_call
+from ..sparse.test_compensation import SMALL_BLOCKS, check_call
 
 rainfusion = torch.ops.mindiesd.rainfusionattention
 

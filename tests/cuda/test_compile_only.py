@@ -10,11 +10,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from mindiesd._cuda import steps as cuda_steps
+from mindiesd._cuda.kernels import attention, compensation
 from mindiesd._native.builder import find_nvcc
-from mindiesd.rainfusion import cuda_steps
-from mindiesd.rainfusion.geometry import Clip, Geometry
+from mindiesd.sparse.geometry import Clip, Geometry
 from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.triton import attention, compensation
 
 from ..helpers import ROOT, run
 from .test_interpreted import as_on_cuda

@@ -7,14 +7,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mindiesd.rainfusion import cuda_steps, steps, windowed
-from mindiesd.rainfusion.geometry import Clip, Geometry
+from mindiesd._cuda import steps as cuda_steps
+from mindiesd.sparse import steps, windowed
+from mindiesd.sparse.geometry import Clip, Geometry
 from mindiesd.testing import FUSED_LAYERS
 from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
 from mindiesd.testing.record import find_operator
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
-from ..rainfusion.test_compensation import SMALL_BLOCKS, check_call
+from ..sparse.test_compensation import SMALL_BLOCKS, check_call
 from .bad_tables import check_bad_entries_are_skipped
 
 # One dtype per sample, in rotation, because the interpreter is slow.

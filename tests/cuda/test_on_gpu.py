@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mindiesd import attention_forward, ops, sparse_attention
+from mindiesd._cuda.attention import SWITCH
 from mindiesd._native.builder import find_nvcc
 from mindiesd.cli.info import collect
-from mindiesd.ops._cuda_attention import SWITCH
 from mindiesd.testing.attention import CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import to_device

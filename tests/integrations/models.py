@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from diffusers import FluxTransformer2DModel, HunyuanVideoTransformer3DModel, WanTransformer3DModel
 
-from ..rainfusion import reference
+from ..sparse import reference
 
 BLOCK, TEXT, FRAMES, HEIGHT, WIDTH = 16, 7, 3, 8, 10
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}

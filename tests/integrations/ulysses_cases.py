@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ..rainfusion import reference
+from ..sparse import reference
 from .host_reads import HostReads
 
 TOKENS = 5 + 3 * 8 * 10

@@ -62,7 +62,8 @@ def test_importing_leaves_no_trace():
         before = dict(os.environ), os.getenv
         import mindiesd
         assert (dict(os.environ), os.getenv) == before
-        assert not {"triton", "torch._dynamo", "typer", "safetensors"} & set(sys.modules)
+        assert not {"triton", "torch._dynamo", "typer", "safetensors", "mindiesd.probe"} & set(sys.modules)
+        assert mindiesd.probe.record
     """
     result = run_python(code, cwd=ROOT)
     assert result.stdout + result.stderr == ""

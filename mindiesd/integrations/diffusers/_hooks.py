@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops._arguments import as_tensor
+from ..._arguments import as_tensor
 from ...utils import ParametersInvalid
 from ._layout import Layout
 from ._models import Model

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...rainfusion.attention import sparse_attention
+from ...layers.sparse import sparse_attention
 
 Grid = tuple[int, int, int]  # frames, height, width
 

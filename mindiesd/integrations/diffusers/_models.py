@@ -10,7 +10,7 @@ import torch
 from diffusers import FluxTransformer2DModel, HunyuanVideoTransformer3DModel, WanTransformer3DModel
 from torch import Tensor
 
-from ...ops._arguments import as_tensor
+from ..._arguments import as_tensor
 from ...utils import ParametersInvalid
 from ._image_ids import leading_grids
 from ._layout import Grid, Layout, as_shapes

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...ops._arguments import as_flag, as_float, as_int, as_ints
+from ..._arguments import as_flag, as_float, as_int, as_ints
 from ...utils import ParametersInvalid
 from ._hooks import ForwardHooks
 from ._models import find_model

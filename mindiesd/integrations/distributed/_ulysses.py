@@ -8,10 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...ops._arguments import as_choice, as_int, as_ints, as_tensor
-from ...ops._registration import autocast_operands
-from ...ops.dense import check_operands
-from ...rainfusion.attention import sparse_attention
+from ..._arguments import as_choice, as_int, as_ints, as_tensor, autocast_operands, check_operands
+from ...layers.sparse import sparse_attention
 from ...utils import ParametersInvalid
 from ._agreement import agree, describe, device_types, fail_everywhere, message_device
 from ._exchange import gather_heads, gather_tokens

@@ -1,5 +1,5 @@
 """An import path of MindIE-SD."""
 
-from ...rainfusion.attention import sparse_attention
+from ..sparse import sparse_attention
 
 __all__ = ["sparse_attention"]

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindiesd.rainfusion.geometry import Clip, Geometry
-from mindiesd.rainfusion.order import token_order
-from mindiesd.rainfusion.windowed import blocks_to_keep
+from mindiesd.sparse.geometry import Clip, Geometry
+from mindiesd.sparse.order import token_order
+from mindiesd.sparse.windowed import blocks_to_keep
 
 from . import reference
 

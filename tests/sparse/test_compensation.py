@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from mindiesd import sparse_attention
-from mindiesd.rainfusion import compensation
+from mindiesd.sparse import compensation
 from mindiesd.testing.accuracy import assert_accurate
 
 from ..helpers import LargestTensor

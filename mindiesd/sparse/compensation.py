@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch import without_autocast
 from .geometry import count_blocks
 
 GROUP = 32
@@ -105,7 +106,7 @@ def attend_to_means(
 ) -> Tensor:
     """Merges the groups of the blocks that are not kept into `sparse`, the attention over those that are."""
     out, values = torch.empty_like(sparse), value_means.float()
-    with torch._C._DisableAutocast():
+    with without_autocast():
         for rows, own, weights in _weights(query, key_means, kept, sparse_lse, key_tokens, block, scale):
             merged = own * _by_key_head(sparse[:, :, rows], values.shape[1]) + weights @ values
             out[:, :, rows] = merged.view(out[:, :, rows].shape)
@@ -121,7 +122,7 @@ def _attend_to_means_backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
     grad_query, grad_keys, grad_values, grad_sparse, grad_lse = _empty_gradients(grad, *inputs)
     keys, values = key_means.float(), value_means.float()
     sums = keys.new_zeros((2, *keys.shape))
-    with torch._C._DisableAutocast():
+    with without_autocast():
         for rows, own, weights in _weights(query, key_means, kept, sparse_lse, key_tokens, block, scale):
             upstream, q, exact = (_by_key_head(x[:, :, rows], keys.shape[1]) for x in (grad, query, sparse))
             grad_own, grad_weights = (upstream * exact).sum(3, keepdim=True), upstream @ values.mT

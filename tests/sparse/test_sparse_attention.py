@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mindiesd import ParametersInvalid, sparse_attention
-from mindiesd.rainfusion.geometry import Clip, Geometry
+from mindiesd.sparse.geometry import Clip, Geometry
 from mindiesd.testing.accuracy import assert_accurate
 
 from . import reference

@@ -6,7 +6,7 @@ import torch
 
 
 def _run_rows(*arguments: Any) -> None:
-    from ..triton.rows import run_rows
+    from .kernels.rows import run_rows
 
     run_rows(*arguments)
 

@@ -1,4 +1,4 @@
-"""Argument checks that the wrappers share. Shapes and values are checked in C++, once for all devices."""
+"""Argument checks that every layer shares. Shapes and values are checked in C++, once for all devices."""
 
 import operator
 import warnings
@@ -7,8 +7,9 @@ from numbers import Real
 from typing import Any, SupportsIndex
 
 import torch
+from torch import Tensor
 
-from ..utils import ParametersInvalid
+from .utils import ParametersInvalid
 
 _ARGUMENT_ERROR = "invalid argument: "
 _TYPE_ERROR = "() Expected a value of type"  # from matching the schema
@@ -30,8 +31,8 @@ def call_checked(op: Callable[..., Any], *args: Any, renamed: dict[str, str] | N
         raise ParametersInvalid(message) from None
 
 
-def as_tensor(value: object, name: str) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
+def as_tensor(value: object, name: str) -> Tensor:
+    if not isinstance(value, Tensor):
         raise ParametersInvalid(f"{name} must be a tensor, got {type(value).__name__}")
     return value
 
@@ -39,9 +40,9 @@ def as_tensor(value: object, name: str) -> torch.Tensor:
 def as_int(value: object, name: str, minimum: int = 0) -> int:
     if isinstance(value, (int, torch.SymInt)):
         number: Any = value
-    elif isinstance(value, SupportsIndex) and not isinstance(value, torch.Tensor):
+    elif isinstance(value, SupportsIndex) and not isinstance(value, Tensor):
         number = operator.index(value)
-    elif isinstance(value, torch.Tensor) and value.is_cpu and value.numel() == 1 and not value.is_floating_point():
+    elif isinstance(value, Tensor) and value.is_cpu and value.numel() == 1 and not value.is_floating_point():
         number = int(value)
     else:
         raise ParametersInvalid(f"{name} must be an integer on the host, got {value!r}")
@@ -80,7 +81,7 @@ def warn_unknown(function: str, keywords: Iterable[str], known: tuple[str, ...])
             warnings.warn(f"{function} ignores the unknown argument {name!r}", stacklevel=3)
 
 
-def softmax_scale(scale: object, query: torch.Tensor, name: str = "scale") -> float:
+def softmax_scale(scale: object, query: Tensor, name: str = "scale") -> float:
     if scale is None:
         # A query with no head size is refused later, by name.
         return query.shape[-1] ** -0.5 if query.dim() > 0 and query.shape[-1] > 0 else 1.0
@@ -88,3 +89,38 @@ def softmax_scale(scale: object, query: torch.Tensor, name: str = "scale") -> fl
     if not abs(number) < 1e38:
         raise ParametersInvalid(f"{name} must be finite in float32, got {number}")
     return number
+
+
+def check_operands(operands: dict[str, Tensor], head_axis: int) -> None:
+    """The query, key and value under the caller's names. The head size is the last axis, and the batch the first."""
+    (q_name, q), (k_name, k), (v_name, v) = operands.items()
+    for name, x in operands.items():
+        if x.dim() != 4:
+            raise ParametersInvalid(f"{name} must have 4 dimensions, got shape {list(x.shape)}")
+        if x.dtype != q.dtype or x.device != q.device:
+            raise ParametersInvalid(
+                f"{name} must be {q.dtype} on {q.device} as {q_name} is, got {x.dtype} on {x.device}"
+            )
+    if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ParametersInvalid(f"{q_name} must be float32, float16 or bfloat16, got {q.dtype}")
+    if v.shape != k.shape:
+        raise ParametersInvalid(f"{v_name} must have {k_name}'s shape, {list(k.shape)}, got {list(v.shape)}")
+    kv_heads = k.shape[head_axis]
+    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3] or kv_heads == 0 or q.shape[head_axis] % kv_heads:
+        raise ParametersInvalid(
+            f"{k_name} must have {q_name}'s batch and head size, and a head count that divides {q_name}'s: "
+            f"{q_name} is {list(q.shape)}, {k_name} is {list(k.shape)}"
+        )
+
+
+def cast_if_eligible(value: Any, dtype: torch.dtype) -> Any:
+    eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+    return value.to(dtype) if eligible else value
+
+
+def autocast_operands(*tensors: Tensor) -> list[Tensor]:
+    """Casts as autocast does for attention, for wrappers that look at dtypes before they reach an operator."""
+    device_type = tensors[0].device.type
+    if device_type not in ("cpu", "cuda", "npu") or not torch.is_autocast_enabled(device_type):
+        return list(tensors)
+    return [cast_if_eligible(tensor, torch.get_autocast_dtype(device_type)) for tensor in tensors]

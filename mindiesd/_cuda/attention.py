@@ -73,7 +73,7 @@ def _attend_run(
     elif choice == "hopper":
         raise RuntimeError(f"{SWITCH}=hopper, but that kernel cannot serve this call: {refusal}")
     else:
-        from ..triton.attention import attend_run as attend
+        from .kernels.attention import attend_run as attend
     attend(query, key, value, indices, counts, out, lse, block_q, block_kv, scale)
 
 

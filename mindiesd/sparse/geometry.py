@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..ops._arguments import as_int, as_ints
+from .._arguments import as_int, as_ints
 from ..utils import ParametersInvalid
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.attention import block_sparse_attention, rain_fusion_attention
-from . import compensation, cuda_steps, steps  # noqa: F401  (they register the operators)
+from . import compensation, steps  # noqa: F401  (they register the operators)
 from .geometry import Geometry
 
 # The exponent of a block's spread in its rank. Of 0 to 3, this gave the least error on an image encoder.

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..ops._cuda_attention import copy_engine_can_read
+from ..attention import copy_engine_can_read
 from .attention_kernel import attend
 from .schedule import long_rows_first
 

@@ -6,12 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._arguments import as_choice, as_flag, as_float, as_int, as_tensor, softmax_scale, warn_unknown
-from ..ops._registration import autocast_operands
-from ..ops.dense import check_operands, dense_attention
+from .._arguments import (
+    as_choice,
+    as_flag,
+    as_float,
+    as_int,
+    as_tensor,
+    autocast_operands,
+    check_operands,
+    softmax_scale,
+    warn_unknown,
+)
+from ..ops.dense import dense_attention
+from ..sparse.geometry import Geometry, clips_from_grid, clips_from_spans
+from ..sparse.windowed import Settings, attend_in_window_order
 from ..utils import ParametersInvalid
-from .geometry import Geometry, clips_from_grid, clips_from_spans
-from .windowed import Settings, attend_in_window_order
 
 # SGLang always sends these. They tune a quantised precision, which is refused.
 _INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")

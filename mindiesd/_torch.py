@@ -1,0 +1,68 @@
+"""Every private name of torch that the package needs. All of them exist from torch 2.7 to 2.14.
+
+Each is imported when first used, because some would load the compiler.
+"""
+
+import pkgutil
+from typing import Any
+
+PRIVATE_NAMES = {
+    # The dispatcher
+    "DispatchKey": "torch._C:DispatchKey",
+    "DispatchKeySet": "torch._C:DispatchKeySet",
+    "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "all_operator_names": "torch._C:_dispatch_get_all_op_names",
+    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "excluded_keys": "torch._C:_dispatch_tls_local_exclude_set",
+    "excluding_keys": "torch._C:_ExcludeDispatchKeyGuard",
+    "has_kernel": "torch._C:_dispatch_has_kernel",
+    "has_kernel_for_key": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    "setting_key_excluded": "torch._C:_SetExcludeDispatchKeyGuard",
+    "without_autocast": "torch._C:_DisableAutocast",
+    "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
+    "without_torch_functions": "torch._C:DisableTorchFunction",
+    # Tensors and autograd
+    "current_autograd_node": "torch._C:_current_autograd_node",
+    "has_storage": "torch._C:_has_storage",
+    "next_node_number": "torch._C._autograd:_get_sequence_nr",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    # The compiler
+    "CallFunction": "torch._inductor.pattern_matcher:CallFunction",
+    "CallMethod": "torch._inductor.pattern_matcher:CallMethod",
+    "FakeTensor": "torch._subclasses.fake_tensor:FakeTensor",
+    "KeywordArg": "torch._inductor.pattern_matcher:KeywordArg",
+    "MULTIPLE": "torch._inductor.pattern_matcher:MULTIPLE",
+    "PatternExpr": "torch._inductor.pattern_matcher:PatternExpr",
+    "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
+    "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "functorch_config": "torch._functorch.config",
+    "inductor_mode_options": "torch._inductor:list_mode_options",
+    "is_match": "torch._inductor.pattern_matcher:is_match",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PRIVATE_NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = pkgutil.resolve_name(PRIVATE_NAMES[name])
+    return found
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def number_of(autograd_node: Any) -> int:
+    return autograd_node._sequence_nr()
+
+
+def wraps_a_compiled_module(module: Any) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def was_compiled_in_place(module: Any) -> bool:
+    return module._compiled_call_impl is not None
