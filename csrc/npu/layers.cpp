@@ -89,28 +89,41 @@ void rms_norm(const RowProgram& p) {
   results.deliver(out, p.out);
 }
 
+// torch_npu binds aclnnAddcmul.
+void mul_add(const RowProgram& p) {
+  const OneDtype cast({p.x, p.weight, p.bias});
+  at::Tensor out = cast.output(p.out);
+  at::addcmul_out(out, cast.input(p.bias), cast.input(p.x), cast.input(p.weight));
+  cast.deliver(out, p.out);
+}
+
 bool try_fused_kernel(const RowProgram& p) {
   if (chip() == Chip::kOlder || p.x.dim() > kMaxRank) return false;
-  // The stages are combined like this only in norm_rope_concat calls that CANN's own kernel cannot take.
-  if (p.norm != Norm::kNone && (p.cos.defined() || (p.mean.defined() && !p.out.is_contiguous()))) return false;
-  if (p.mean.defined() && p.mean.scalar_type() != p.x.scalar_type()) return false;
-  if (p.cos.defined()) return try_rope(p);
-  if (p.scale.defined()) {
-    adaln(p);
-  } else if (p.norm == Norm::kLayer) {
-    layer_norm(p);
-  } else if (p.norm == Norm::kRms) {
-    rms_norm(p);
-  } else if (p.fast_gelu) {
-    EXEC_NPU_CMD(aclnnFastGelu, p.x.expand(p.out.sizes()), p.out);
-  } else if (p.weight.defined()) {
-    // torch_npu binds aclnnAddcmul.
-    const OneDtype cast({p.x, p.weight, p.bias});
-    at::Tensor out = cast.output(p.out);
-    at::addcmul_out(out, cast.input(p.bias), cast.input(p.x), cast.input(p.weight));
-    cast.deliver(out, p.out);
-  } else {
-    p.out.copy_(p.x);
+  // CANN writes statistics only in the input's dtype, and beside a dense result.
+  if (p.mean.defined() && (p.mean.scalar_type() != p.x.scalar_type() || !p.out.is_contiguous())) return false;
+  switch (p.layer) {
+    case Layer::kCombined:
+      return false;
+    case Layer::kRope:
+      return try_rope(p);
+    case Layer::kAdaLayerNorm:
+      adaln(p);
+      break;
+    case Layer::kLayerNorm:
+      layer_norm(p);
+      break;
+    case Layer::kRmsNorm:
+      rms_norm(p);
+      break;
+    case Layer::kMulAdd:
+      mul_add(p);
+      break;
+    case Layer::kFastGelu:
+      EXEC_NPU_CMD(aclnnFastGelu, p.x.expand(p.out.sizes()), p.out);
+      break;
+    case Layer::kCopy:
+      p.out.copy_(p.x);
+      break;
   }
   return true;
 }

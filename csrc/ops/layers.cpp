@@ -54,7 +54,7 @@ struct Rope : RowOperator {
                    ", got ", sin.sizes());
     const at::Tensor out = fresh_like(x);
     const Rotation rotation = mode == kInterleaveMode ? Rotation::kInterleave : Rotation::kHalf;
-    RowProgram program{.x = x, .out = out, .rotation = rotation, .cos = cos, .sin = sin};
+    RowProgram program{.layer = Layer::kRope, .x = x, .out = out, .rotation = rotation, .cos = cos, .sin = sin};
     if (mode == kInterleaveHalfMode) program.x = x.unflatten(-1, {width / 2, 2}).mT().flatten(-2);
     if (mode == kQuarterMode) {
       for (at::Tensor* operand : {&program.x, &program.out, &program.cos, &program.sin}) {
@@ -84,7 +84,8 @@ struct AdaLayerNorm : RowOperator {
                                                                            const OptionalTensor& bias,
                                                                            std::optional<double> epsilon) {
     check_rank(x, "x", 2);
-    RowProgram program{.x = x,
+    RowProgram program{.layer = Layer::kAdaLayerNorm,
+                       .x = x,
                        .norm = Norm::kLayer,
                        .epsilon = epsilon.value_or(1e-5),
                        .weight = checked_affine(weight, "weight", x.size(-1), x, "x"),
@@ -116,7 +117,8 @@ struct LayerNorm : RowOperator {
                    "normalized_shape must be the last axes of input's shape, ", input.sizes(), ", got ", shape);
     check_epsilon(eps, "eps");
     check_between(impl_mode, "impl_mode", 0, 2);
-    RowProgram program{.x = input.flatten(-axes),
+    RowProgram program{.layer = Layer::kLayerNorm,
+                       .x = input.flatten(-axes),
                        .norm = Norm::kLayer,
                        .epsilon = eps,
                        .weight = checked_affine(weight, "weight", shape, input, "input"),
@@ -142,7 +144,7 @@ struct RmsNorm : RowOperator {
     check_rank(x, "x", 1);
     check_epsilon(epsilon, "epsilon");
     const at::Tensor gain = checked_affine(weight, "weight", x.size(-1), x, "x"), out = fresh_like(x);
-    run({.x = x, .out = out, .norm = Norm::kRms, .epsilon = epsilon, .weight = gain});
+    run({.layer = Layer::kRmsNorm, .x = x, .out = out, .norm = Norm::kRms, .epsilon = epsilon, .weight = gain});
     return out;
   }
 };
@@ -160,7 +162,7 @@ struct MulAdd : RowOperator {
     CHECK_ARGUMENT(c.dim() == a.dim() && at::is_expandable_to(c.sizes(), a.sizes()), names[2],
                    " must have the rank of ", names[0], ", ", a.sizes(), ", and broadcast to it, got ", c.sizes());
     const at::Tensor out = fresh_like(a);
-    run({.x = b, .out = out, .weight = c, .bias = a});
+    run({.layer = Layer::kMulAdd, .x = b, .out = out, .weight = c, .bias = a});
     return out;
   }
 };
@@ -175,7 +177,7 @@ struct FastGelu : RowOperator {
   at::Tensor operator()(const at::Tensor& x) {
     check_activation(x, "x");
     const at::Tensor out = fresh_like(x);
-    run({.x = x, .out = x.dim() == 0 ? out.unsqueeze(0) : out, .fast_gelu = true});
+    run({.layer = Layer::kFastGelu, .x = x, .out = x.dim() == 0 ? out.unsqueeze(0) : out, .fast_gelu = true});
     return out;
   }
 };

@@ -94,6 +94,12 @@ struct NormRopeConcatOperator : RowOperator {
   NormRopeConcatOperator(RunRows run_rows, RunWhole run_whole) : RowOperator(run_rows), run_whole(run_whole) {}
   RunWhole run_whole;
 
+  static Layer layer_of(const Call::Part& part, bool rotates) {
+    if (part.norm_type == Call::kNoNorm) return rotates ? Layer::kRope : Layer::kCopy;
+    if (rotates) return Layer::kCombined;
+    return part.has_layer_norm() ? Layer::kLayerNorm : Layer::kRmsNorm;
+  }
+
   // Writes a part to `out` from position `first` on. The tables may end anywhere within it.
   void run_part(const Call& call, const Call::Part& part, const at::Tensor& out, int64_t first, bool rotates) const {
     const int64_t tokens = tokens_of(part);
@@ -102,7 +108,8 @@ struct NormRopeConcatOperator : RowOperator {
     const bool is_layer = part.has_layer_norm();
     for (const auto& [start, count] : {std::pair{int64_t{0}, rotated}, std::pair{rotated, tokens - rotated}}) {
       if (count == 0) continue;
-      RowProgram program{.x = slice_of(part.x, 1, start, count),
+      RowProgram program{.layer = layer_of(part, start < rotated),
+                         .x = slice_of(part.x, 1, start, count),
                          .out = slice_of(out, 2, first + start, count).transpose(1, 2),
                          .norm = is_layer                          ? Norm::kLayer
                                  : part.norm_type == Call::kNoNorm ? Norm::kNone

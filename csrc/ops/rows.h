@@ -8,6 +8,8 @@
 
 namespace mindiesd {
 
+// What a program amounts to, for devices that have one kernel per layer. kCombined has no such kernel.
+enum class Layer { kCopy, kRope, kAdaLayerNorm, kLayerNorm, kRmsNorm, kMulAdd, kFastGelu, kCombined };
 enum class Norm { kNone, kLayer, kRms };
 enum class Rotation { kNone, kHalf, kInterleave };
 
@@ -20,6 +22,7 @@ enum class Rotation { kNone, kHalf, kInterleave };
 //
 // Inputs broadcast to out's shape. `mean` and `rstd` have that shape with a last axis of 1.
 struct RowProgram {
+  Layer layer = Layer::kCombined;
   at::Tensor x{}, out{};
   Norm norm = Norm::kNone;
   double epsilon = 0;
