@@ -1,6 +1,5 @@
 import pytest
 import torch
-import torch._inductor.compile_fx
 from torch._functorch.aot_autograd import make_boxed_func
 
 from mindiesd.compilation import CompilationConfig, FusionPatterns
@@ -22,5 +21,5 @@ def graphs(monkeypatch):
         seen.append(graph)
         return make_boxed_func(graph.forward)
 
-    monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx_inner", run)
+    monkeypatch.setattr("mindiesd._torch.compile_fx_inner", run)
     return seen

@@ -9,7 +9,7 @@ from mindiesd.compilation import MindieSDBackend
 from mindiesd.integrations.diffusers import enable_rainfusion
 from mindiesd.testing.accuracy import assert_accurate
 
-from . import models
+from .. import models
 from .checks import moved
 
 JOINT_BLOCK = Counter(adaln=4, residual_gate_add=4, norm_rope_concat=1)
@@ -17,7 +17,7 @@ PER_BLOCK = {
     "wan": Counter(adaln=2, residual_gate_add=2, rms_norm=4, rope=2),
     "flux": JOINT_BLOCK,
     "qwen_image": JOINT_BLOCK,
-    "hunyuan_video": JOINT_BLOCK,
+    "hunyuan": JOINT_BLOCK,
 }
 FLUX_SINGLE_BLOCK = Counter(adaln=1, residual_gate_add=1, rms_norm=2, rope=2)
 # Each ends with one more AdaLN. The last block's text output is unused, so its AdaLN and two gates are never traced.
@@ -26,13 +26,24 @@ WHOLE = {
     "wan": PER_BLOCK["wan"] + PER_BLOCK["wan"] + Counter(adaln=1),
     "flux": JOINT_BLOCK + FLUX_SINGLE_BLOCK + Counter(adaln=1),
     "qwen_image": JOINT_BLOCK + JOINT_BLOCK - UNUSED_TEXT + Counter(adaln=1, rms_norm=1),
-    "hunyuan_video": JOINT_BLOCK - UNUSED_TEXT + Counter(adaln=1),
+    "hunyuan": JOINT_BLOCK - UNUSED_TEXT + Counter(adaln=1),
 }
 
 
-def build(name, dtype, **size):
+def tiny(name, blocks, width):
+    """Three heads and two timesteps, so that neither heads nor samples can be mixed up unnoticed."""
+    sizes, timesteps = {"num_attention_heads": 3, "num_layers": blocks}, (500.0, 20.0)
+    grid = {"height": 5, "width": width}
+    if name == "flux":
+        return models.flux(**sizes), models.flux_inputs(timesteps, models.image_ids(**grid))
+    if name == "hunyuan":
+        sizes |= {"num_single_layers": 0, "num_refiner_layers": 0}
+    return getattr(models, name)(**sizes), getattr(models, f"{name}_inputs")(timesteps, **grid)
+
+
+def build(name, dtype, blocks=1, size=4):
     """Norm weights start as ones, which would hide a mix-up between them."""
-    model, arguments = getattr(models, name)(**size)
+    model, arguments = tiny(name, blocks, size)
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += torch.randn_like(parameter) / 4
@@ -60,7 +71,7 @@ def first_block(model):
         ("wan", 2, torch.bfloat16),
         ("flux", 1, torch.float16),
         ("qwen_image", 2, torch.float32),
-        ("hunyuan_video", 1, torch.bfloat16),
+        ("hunyuan", 1, torch.bfloat16),
     ],
     ids=str,
 )

@@ -6,8 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from mindiesd.integrations.diffusers import enable_rainfusion
 
-from . import models
-from .models import BLOCK, IMAGE, VIDEO, assert_close, expected
+from .. import models
+from ..models import IMAGE, VIDEO
+from .expected import BLOCK, assert_close, expected
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,9 @@ from peft import LoraConfig
 from mindiesd import ParametersInvalid
 from mindiesd.integrations.diffusers import disable_rainfusion, enable_rainfusion
 
-from . import models
-from .models import BLOCK, IMAGE, MODELS, TEXT, VIDEO, assert_close, differ, expected, image_ids
+from .. import models
+from ..models import IMAGE, MODELS, TEXT, VIDEO, image_ids
+from .expected import BLOCK, assert_close, differ, expected
 
 
 @torch.no_grad()

@@ -13,9 +13,10 @@ from mindiesd import ParametersInvalid
 from mindiesd.integrations.diffusers import disable_rainfusion, enable_rainfusion
 from mindiesd.utils import ModelExecError
 
-from . import models
+from .. import models
+from ..models import MODELS, TEXT, VIDEO
+from .expected import BLOCK, assert_close, differ, expected
 from .host_reads import HostReads
-from .models import BLOCK, MODELS, TEXT, VIDEO, assert_close, differ, expected
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ import torch
 from diffusers import AutoencoderKLWan, FlowMatchEulerDiscreteScheduler, WanPipeline
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
+from .. import models
 from ..helpers import ROOT, run
-from . import models
 
 
 def run_wan_example(monkeypatch, *arguments):
