@@ -27,23 +27,29 @@ def _product(
     """`ranks` are those of the second factor; the first has the greatest."""
 
     def reference(a: Arguments) -> tuple[Tensor, ...]:
-        left, right = (a[factor].mT if flags and a.get(flags[i]) else a[factor] for i, factor in enumerate(factors))
-        return (left @ right + a.get("bias", 0),)
+        """From the definition, because the operators are PyTorch's own products."""
+        left, right = (a[factor] for factor in factors)
+        left_transposed, right_transposed = (a.get(flag) for flag in flags) if flags else (False, False)
+        rows = left.unbind(-1 if left_transposed else -2)
+        columns = right if right_transposed else right.movedim(-1, -2)
+        product = torch.stack([(row[..., None, :] * columns).sum(-1) for row in rows], -2)
+        return (product if a.get("bias") is None else product + a["bias"],)
 
-    def make(rank: int, transposed: bool, draw: Draw) -> Arguments:
-        left, right = draw(*(3, 5, 16)[-max(ranks) :]), draw(*(3, 16, 7)[-rank:])
-        if transposed:
-            return {factors[0]: left.mT.contiguous(), factors[1]: right.mT.contiguous(), **dict.fromkeys(flags, True)}
-        return {factors[0]: left, factors[1]: right, "bias": draw(7)}
+    def make(rank: int, transposed: tuple[int, ...], draw: Draw) -> Arguments:
+        arguments: Arguments = {factors[0]: draw(*(3, 5, 16)[-max(ranks) :]), factors[1]: draw(*(3, 16, 7)[-rank:])}
+        for i in transposed:
+            arguments |= {factors[i]: arguments[factors[i]].mT.contiguous(), flags[i]: True}
+        return arguments if transposed else arguments | {"bias": draw(7)}
 
+    transpositions = {"bias": (), **({"transposed": (0, 1), "second_transposed": (1,)} if flags else {})}
     return Record(
         name,
         both_names(name),
         widened(reference),
         tuple(
-            sample(f"rank_{rank}_{'transposed' if transposed else 'bias'}", partial(make, rank, transposed))
+            sample(f"rank_{rank}_{label}", partial(make, rank, transposed))
             for rank in ranks
-            for transposed in (False, True)[: 2 if flags else 1]
+            for label, transposed in transpositions.items()
         ),
         (
             with_edit("rank", f"{factors[0]} must have {max(ranks)} dimensions", lambda x: x[None], factors[0]),
