@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+# The tests of packaging reuse what the install has compiled.
+OBJECTS := $(abspath $(VENV))/objects
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 OTHER_ARCH := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
@@ -12,6 +14,8 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 export TORCH_DEVICE_BACKEND_AUTOLOAD := 0
 # The tests start many processes, and each would compile torch's Python again.
 unexport PYTHONDONTWRITEBYTECODE
+# Huge pages spare the compilers and the tests most of their page faults.
+test: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
 .PHONY: test test-device sanitize-cuda lint format demo install cross-tools
 
@@ -52,7 +56,9 @@ $(VENV)/requirements.done: requirements-dev.txt
 	touch $@
 
 $(VENV)/install.done: $(VENV)/requirements.done pyproject.toml setup.py $(NATIVE_SOURCES)
-	MINDIESD_WERROR=1 $(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	rm -rf $(OBJECTS) && mkdir $(OBJECTS)
+	MINDIESD_WERROR=1 CMAKE_CXX_COMPILER_LAUNCHER="$(BIN)/python;-IS;$(CURDIR)/tests/native/quick_compiler.py;record;$(OBJECTS)" \
+	  $(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
 
 # The tests run the other architecture's CPU kernels under qemu.

@@ -1,7 +1,6 @@
 """Clean copies of the project, and environments that share this one's torch instead of downloading it."""
 
 import os
-import shlex
 import shutil
 import sys
 import sysconfig
@@ -21,19 +20,15 @@ print(mindiesd._native.loader.native.folder)
 
 
 @pytest.fixture(scope="session")
-def compiler(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("objects")
-    script, command = (
-        folder / "quick-c++",
-        [sys.executable, "-IS", Path(__file__).with_name("quick_compiler.py"), folder],
-    )
-    script.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
-    script.chmod(0o755)
-    return str(script)
+def launcher(tmp_path_factory):
+    folder, recorded = tmp_path_factory.mktemp("objects"), Path(sys.prefix, "objects")  # by `make install`
+    if recorded.is_dir():
+        shutil.copytree(recorded, folder, dirs_exist_ok=True)
+    return f"{sys.executable};-IS;{Path(__file__).with_name('quick_compiler.py')};reuse;{folder}"
 
 
 class Environment:
-    def __init__(self, folder, compiler, hidden=()):
+    def __init__(self, folder, launcher, hidden=()):
         self.folder, self.python = folder, folder / "bin/python"
         run(sys.executable, "-m", "venv", "--without-pip", folder)
         self.packages = next(folder.glob("lib/python*/site-packages"))
@@ -43,7 +38,12 @@ class Environment:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("MINDIESD_", "TORCH_DEVICE", "PYTHONPATH"))
         }
-        self.variables = inherited | {"MINDIESD_CACHE_DIR": str(folder / "cache"), "CXX": compiler}
+        self.variables = inherited | {
+            "MINDIESD_CACHE_DIR": str(folder / "cache"),
+            "CMAKE_CXX_COMPILER_LAUNCHER": launcher,
+            "PIP_COMPILE": "0",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        }
 
     def install(self, *arguments):
         run(self.python, "-m", "pip", "install", *arguments, env=self.variables, cwd=self.folder)
@@ -63,8 +63,8 @@ def checkout(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def installed(checkout, compiler, tmp_path_factory):
+def installed(checkout, launcher, tmp_path_factory):
     """From git under pip's build isolation, with no torch_npu."""
-    environment = Environment(tmp_path_factory.mktemp("installed"), compiler, hidden=("torch_npu",))
+    environment = Environment(tmp_path_factory.mktemp("installed"), launcher, hidden=("torch_npu",))
     environment.install(f"git+{checkout.as_uri()}")
     return environment

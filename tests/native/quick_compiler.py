@@ -1,7 +1,10 @@
-"""Stands in for c++ in tests that are about where things go, and that build the same sources several times.
+"""A compiler launcher for CMake, so that the tests of packaging need not compile the same sources again and again.
 
-It does not optimise, and it compiles each translation unit once: every build still preprocesses its own copy of the
-sources, and reuses an object only if the result is the same but for paths.
+    quick_compiler.py record FOLDER c++ ...   compiles as usual, and keeps a copy of the object (for `make install`)
+    quick_compiler.py reuse FOLDER c++ ...    takes the object from FOLDER, or compiles it without optimising
+
+Every build still preprocesses its own copy of the sources. An object is reused only if the result is the same but for
+paths.
 """
 
 import hashlib
@@ -12,17 +15,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-cache, arguments = Path(sys.argv[1]), [*sys.argv[2:], "-O0"]
-if "-c" not in arguments or "-o" not in arguments:
-    os.execvp("c++", ["c++", *arguments])
 
-output = Path(arguments[arguments.index("-o") + 1])
-if failed := subprocess.call(["c++", *arguments, "-E", "-P"]):  # this also writes the list of headers
-    sys.exit(failed)
-flags = [argument for argument in arguments if argument.startswith(("-m", "-f", "-std"))]
-cached = cache / hashlib.sha256(repr(flags).encode() + re.sub(rb'"/[^"\n]*/', b'"', output.read_bytes())).hexdigest()
-if not cached.exists():
-    if failed := subprocess.call(["c++", *arguments]):
+def run(*command):
+    if failed := subprocess.call(command):
         sys.exit(failed)
-    os.replace(shutil.copyfile(output, f"{cached}.{os.getpid()}"), cached)
-shutil.copyfile(cached, output)
+
+
+mode, folder, *command = sys.argv[1:]
+output = Path(command[command.index("-o") + 1])
+run(*command, "-O0", "-E", "-P")  # this also writes the list of headers
+flags = [argument for argument in command if argument.startswith(("-m", "-f", "-std"))]
+key = hashlib.sha256(repr(flags).encode() + re.sub(rb'"/[^"\n]*/', b'"', output.read_bytes())).hexdigest()
+kept = Path(folder, key)
+if mode == "reuse" and kept.exists():
+    shutil.copyfile(kept, output)
+else:
+    run(*command, *(["-O0"] if mode == "reuse" else []))
+    os.replace(shutil.copyfile(output, f"{kept}.{os.getpid()}"), kept)

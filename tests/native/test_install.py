@@ -7,24 +7,24 @@ import torch
 
 from .. import cann
 from ..helpers import run
-from .conftest import Environment
+from .conftest import MAIN_JOB, Environment
 
 pytestmark = pytest.mark.packaging
 
 
 def test_an_isolated_build_uses_the_users_torch(installed):
-    result = installed.run(MINDIESD_LOAD="release")
+    finds_the_backend = "assert torch._dynamo.lookup_backend('mindiesd').report.graphs == 0"
+    result = installed.run(MAIN_JOB + finds_the_backend, MINDIESD_LOAD="release")
     assert result.stdout.strip() == str(installed.packages / "mindiesd/_native/prebuilt")
     assert (installed.packages / "torch").is_symlink()
     assert (installed.packages / "mindiesd/py.typed").exists()
     report = json.loads(run(installed.folder / "bin/mindiesd", "info", "--json", env=installed.variables).stdout)
-    installed.run("import mindiesd, torch; assert torch._dynamo.lookup_backend('mindiesd').report.graphs == 0")
     assert report["build"]["torch"] == torch.__version__
     assert report["npu"] == {"status": "unavailable: torch_npu is not installed", "built": False}
 
 
-def test_a_wheel_from_the_sdist_with_torch_npu(checkout, compiler, tmp_path, stand_in_folder):
-    environment = Environment(tmp_path / "venv", compiler)
+def test_a_wheel_from_the_sdist_with_torch_npu(checkout, launcher, tmp_path, stand_in_folder):
+    environment = Environment(tmp_path / "venv", launcher)
     run(
         environment.python,
         "-m",
