@@ -1,0 +1,47 @@
+"""Spares Triton's interpreter the work that takes half of its time and changes no result."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from types import SimpleNamespace
+
+import pytest
+
+
+def patch_the_language_once(interpreter):
+    """Triton does it again at each call inside a kernel, and undoes it for a compiler that never runs here."""
+    patch, modules = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in modules:
+            modules.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
+
+    interpreter._patch_lang = patch_once
+
+
+def type_tuples_on_demand(core):
+    """Each value's shape is a tuple, whose type is costly and seldom read."""
+    initialise = core.tuple.__init__
+
+    def initialise_lazily(self, args, type=None):
+        self.values = list(args)
+        if type is not None:
+            initialise(self, self.values, type)
+
+    core.tuple.__init__ = initialise_lazily
+    core.tuple.type = cached_property(lambda self: core._type_for_tuple_values(self.values))
+    core.tuple.type.__set_name__(core.tuple, "type")
+
+
+@pytest.fixture(scope="session", autouse=os.environ.get("TRITON_INTERPRET") == "1")
+def quick_interpreter():
+    from triton.language import core
+    from triton.runtime import interpreter
+
+    patch_the_language_once(interpreter)
+    type_tuples_on_demand(core)
+    # It repeats all integer arithmetic in 64 bits, for assertions that only its debug mode evaluates.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
