@@ -14,12 +14,17 @@ import mindiesd._native.loader
 import hypothesis
 import pytest
 import torch
+from filelock import FileLock
+
+from mindiesd.bench.timing import reuse_freed_memory
 
 from . import cann
 
 # Children that import torch first must survive a torch_npu that has no CANN.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
-gc.set_threshold(100_000)  # with torch imported, the default spends much of a compilation on collecting
+# Inductor's vector code is not ours to test, and probing for it and compiling it take long.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+reuse_freed_memory()  # page faults would take half of the references' time
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -42,6 +47,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "stand_in: looks inside the stand-in for CANN")
     config.addinivalue_line("markers", "interpreted: runs CUDA kernels in Triton's interpreter")
     config.addinivalue_line("markers", "session: runs other tests in a child process")
+    config.addinivalue_line("markers", "last: leaves its process unfit for other tests")
     config.addinivalue_line("markers", "packaging: installs or rebuilds the package, which is slow")
 
 
@@ -61,6 +67,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not is_for_a_child(item)]
     # Whole child sessions and builds go first, so that none is left running alone at the end.
     items.sort(key=lambda item: not (item.get_closest_marker("packaging") or item.get_closest_marker("session")))
+    items.sort(key=lambda item: bool(item.get_closest_marker("last")))
     for item in items:
         if item.get_closest_marker("packaging"):
             item.add_marker(pytest.mark.xdist_group("packaging"))  # they share one install
@@ -68,6 +75,16 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="no CUDA GPU"))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules stay, so no later collection needs to visit them
+
+
 @pytest.fixture(scope="session")
 def stand_in_folder(tmp_path_factory):
-    return cann.build(tmp_path_factory.mktemp("cann"))
+    """Built once for all of xdist's workers."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cann"
+    with FileLock(folder.with_suffix(".lock")):
+        if not all((folder / f"lib{name}.so").exists() for name in cann.LIBRARIES):
+            cann.build(folder, "-O2", "-fvect-cost-model=dynamic")
+    return folder

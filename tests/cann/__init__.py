@@ -26,12 +26,12 @@ def _unimplemented_functions():
     return "\n".join(["#include <cstdio>", *map(template.format, names)])
 
 
-def build(folder, *defines):
+def build(folder, *options):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "unimplemented.cpp").write_text(_unimplemented_functions())
     # One translation unit compiles fastest.
     (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in sorted(HERE.glob("*.cpp"))))
-    flags = ["-std=c++20", "-O2", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *(f"-D{name}" for name in defines)]
+    flags = ["-std=c++20", "-shared", "-fPIC", "-fno-semantic-interposition", "-Wall", "-Wextra", "-Werror", *options]
     subprocess.run(["g++", *flags, "all.cpp", "unimplemented.cpp", "-o", "stand_in.so"], cwd=folder, check=True)
     for name in LIBRARIES:
         (folder / f"lib{name}.so").unlink(missing_ok=True)

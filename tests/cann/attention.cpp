@@ -53,7 +53,7 @@ struct Problem {
     for (int64_t token = block * block_q; token < std::min((block + 1) * block_q, q_lens[sample]); ++token) {
       const auto q = read(query, q_lens, sample, head, token);
       std::vector<double> scores, mixed(dim());
-      for (const auto& k : keys) scores.push_back(scale * std::inner_product(q.begin(), q.end(), k.begin(), 0.0));
+      for (const auto& k : keys) scores.push_back(scale * std::transform_reduce(q.begin(), q.end(), k.begin(), 0.0));
       const double top = std::ranges::max(scores);
       double total = 0;
       for (size_t i = 0; i < scores.size(); ++i) {

@@ -4,40 +4,39 @@ import functools
 import warnings
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+import torch_npu
 
 _LEFT_TO_TORCH_NPU = {"set_", "resize_", "resize_as_", "_unsafe_view", "is_set_to", "record_stream"}
 _LEFT_TO_TORCH_NPU |= {"_local_scalar_dense", "is_pinned", "_pin_memory", "pin_memory"}
+_CPU = torch.device("cpu")
 
 
-def _on_npu(value):
-    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+def _each(function, value):
+    """ATen nests only lists and tuples, and torch's general tree_map would take most of the time here."""
+    if isinstance(value, list | tuple):
+        return type(value)([_each(function, item) for item in value])
+    return function(value)
 
 
 def _host_alias(tensor):
+    if not tensor.numel():
+        return torch.empty(tensor.shape, dtype=tensor.dtype)
     storage = tensor.untyped_storage()
-    shared = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
+    shared = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
     return torch.empty(0, dtype=tensor.dtype).set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _to_host(value):
-    if _on_npu(value):
-        return _host_alias(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype)
-    return torch.device("cpu") if isinstance(value, torch.device) else value
-
-
 def _run_on_host(op, *args, **kwargs):
-    leaves = tree_leaves((args, kwargs))
-    device = kwargs.get("device") or next(value.device for value in leaves if _on_npu(value))
-    # The result's device too: its memory may have just been a temporary of a launch that is still queued.
-    for used in {value.device for value in leaves if _on_npu(value)} | ({device} if device.type == "npu" else set()):
-        torch.npu.synchronize(used)
-    originals = {}
+    originals, devices = {}, []
 
     def to_host(value):
-        alias = _to_host(value)
-        if isinstance(value, torch.Tensor):
-            originals[id(alias)] = (value, alias)
+        if not isinstance(value, torch.Tensor):
+            return _CPU if isinstance(value, torch.device) else value
+        alias = value
+        if not value.is_cpu:
+            devices.append(value.device)
+            alias = _host_alias(value)
+        originals[id(alias)] = (value, alias)
         return alias
 
     def from_host(result):
@@ -48,14 +47,26 @@ def _run_on_host(op, *args, **kwargs):
             if tensor.shape == result.shape:
                 return tensor
             tensor.resize_(result.shape)  # an out= argument that was empty
-        elif device.type == "npu":
+        elif device != _CPU:
             tensor = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=device)
         else:
             return result
-        _to_host(tensor).copy_(result)
+        _host_alias(tensor).copy_(result)
         return tensor
 
-    return tree_map(from_host, op(*tree_map(to_host, args), **tree_map(to_host, kwargs)))
+    host_args, host_kwargs = _each(to_host, args), {name: _each(to_host, value) for name, value in kwargs.items()}
+    device = kwargs.get("device") or devices[0]
+    # The result's device too: its memory may have just been a temporary of a launch that is still queued.
+    for used in {*devices, device} - {_CPU}:
+        _synchronize(used)
+    return _each(from_host, op(*host_args, **host_kwargs))
+
+
+def _synchronize(device):
+    if device.index == torch_npu._C._npu_getDevice():
+        torch_npu._C._npu_synchronize()  # without the public function's slow switch of devices
+    else:
+        torch.npu.synchronize(device)
 
 
 def _math_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):

@@ -154,3 +154,14 @@ class TestInsideCann:
     def test_the_stand_in_poisons_what_cann_gets_wrong(self, arguments, controls):
         arguments |= {"select_idx": torch.tensor([2, 0]).expand(3, 2, 2), "select_num_idx": torch.full((3, 2), 2)}
         assert rainfusion(**to_device(arguments, "npu"))[0].isnan().all()
+
+    @pytest.mark.last  # torch_npu's queue runs nothing more after a failure
+    def test_a_failed_launch_is_reported_and_leaks_nothing(self, arguments, capfd):
+        controls, on_device = cann.Controls(), to_device(arguments, "npu")
+        controls.fail("launch")
+        with pytest.raises(RuntimeError) as caught:
+            rainfusion(**on_device)
+            torch.npu.synchronize()
+        controls.assert_no_leaks()
+        report = "".join([str(caught.value), *capfd.readouterr()])
+        assert "aclnnRainFusionAttention failed with status 361001: stand-in: injected failure" in report

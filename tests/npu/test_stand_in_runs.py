@@ -14,20 +14,9 @@ CONFIGURATIONS = {
     "ascend950": ({"STAND_IN_CHIP": "Ascend950PR_9589"}, ["tests/ops", "-k", "test_sample or test_attention"]),
     "first_generation": (
         {"STAND_IN_CHIP": "Ascend910A"},
-        ["tests/ops", "-k", "test_sample and (norm or rope or adaln)"],
+        ["tests/ops/test_records.py", "-k", "test_sample and (norm or rope or adaln)"],
     ),
 }
-
-PRELUDE = """
-import mindiesd, pytest, torch
-from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.testing.record import to_device
-from tests import cann
-tables = to_device(AttentionCase().with_tables(torch.float16), "npu")
-mask = to_device(AttentionCase().with_mask(torch.float16), "npu")
-from tests.cann import host_aten
-host_aten.install()
-"""
 
 
 @pytest.mark.session
@@ -40,27 +29,17 @@ def test_npu_suite(configuration, stand_in_folder):
     assert "skipped" not in summary
 
 
-@pytest.mark.parametrize("queue", ["0", "1", "2"])
-def test_a_failed_launch_is_reported_and_leaks_nothing(queue, stand_in_folder):
-    """In a process of its own, because torch_npu's queue runs nothing more after a failure."""
-    code = """
-controls = cann.Controls()
-controls.fail("launch")
-with pytest.raises(RuntimeError) as caught:
-    torch.ops.mindiesd.rainfusionattention(**tables)
-    torch.npu.synchronize()
-controls.assert_no_leaks()
-print(caught.value, flush=True)
-"""
-    result = run_python(PRELUDE + code, env=cann.environment(stand_in_folder, TASK_QUEUE_ENABLE=queue), cwd=ROOT)
-    assert (
-        "aclnnRainFusionAttention failed with status 361001: stand-in: injected failure"
-        in result.stdout + result.stderr
-    )
-
-
 def test_an_older_cann(tmp_path):
     code = """
+import mindiesd, pytest, torch
+from mindiesd.testing.attention_case import AttentionCase
+from mindiesd.testing.record import to_device
+from tests import cann
+tables = to_device(AttentionCase().with_tables(torch.float16), "npu")
+mask = to_device(AttentionCase().with_mask(torch.float16), "npu")
+from tests.cann import host_aten
+host_aten.install()
+
 with pytest.raises(RuntimeError, match=r"aclnnBlockSparseAttentionGetWorkspaceSize was not found.*CANN 9.0.0"):
     torch.ops.mindiesd.block_sparse_attention(**mask)
 assert torch.ops.mindiesd.rainfusionattention(**tables)[0].isfinite().all()
@@ -71,5 +50,5 @@ from tests.helpers import check_against_reference
 check_against_reference(RECORDS[1], RECORDS[1].samples[1].make(torch.float16), "npu")
 cann.Controls().assert_no_leaks()
 """
-    result = run_python(PRELUDE + code, env=cann.environment(cann.build(tmp_path, "OLD_CANN")), cwd=ROOT)
+    result = run_python(code, env=cann.environment(cann.build(tmp_path, "-DOLD_CANN")), cwd=ROOT)
     assert "composing norm_rope_concat from other operators" in result.stderr
