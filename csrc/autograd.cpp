@@ -41,4 +41,8 @@ TORCH_LIBRARY_IMPL(mindiesd, Autograd, m) {
                      "rms_norm", "mul_add", "residual_gate_add", "fast_gelu", "norm_rope_concat"});
 }
 
+TORCH_LIBRARY_IMPL(mindiesd_internal, Autograd, m) {
+  bind_gradients(m, {"attend", "pool_groups", "reorder", "reorder_and_pool"});
+}
+
 }  // namespace mindiesd

@@ -14,5 +14,10 @@ PYBIND11_MODULE(_C, m) {
     for (const auto& set : mindiesd::cpu::supported_instruction_sets()) names.push_back(set.name);
     return names;
   });
+  m.def("aclnn_functions", [] {
+    std::vector<std::string> names;
+    for (const auto& each : mindiesd::npu::kAclnnOperators) names.push_back(each.name);
+    return names;
+  });
   m.def("aclnn_library", &mindiesd::npu::library_of);
 }

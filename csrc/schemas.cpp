@@ -65,17 +65,57 @@ const Schema kUnderOneName[] = {
 };
 
 // Tensors are [samples, heads, tokens or blocks, ...] views, and the scale is positive.
-const std::string kAttendRunSignature =
+const std::string kAttendRunArguments =
     "(Tensor query, Tensor key, Tensor value, Tensor indices, Tensor counts, Tensor(a!) out, Tensor(b!) lse, "
-    "int block_q, int block_kv, float scale) -> ()";
+    "int block_q, int block_kv, float scale)";
 
-const Schema kInternal[] = {
-    {"attend_run", kAttendRunSignature},
-    {"attend_run_hopper", kAttendRunSignature},
-    // See mindiesd/rainfusion/compensation.py.
-    {"attend_to_means",
-     "(Tensor query, Tensor key_means, Tensor value_means, Tensor kept, Tensor sparse, Tensor sparse_lse, "
-     "SymInt key_tokens, SymInt block, int group, float scale) -> Tensor"},
+const std::string kBlockingArguments = "Tensor query, Tensor key, int[] block_shape, int[]? q_lens, int[]? kv_lens";
+
+// The steps of attention. The module of mindiesd/ops that a comment names describes them.
+const Schema kSteps[] = {
+    // attend.py
+    {"attend",
+     "(Tensor query, Tensor key, Tensor value, Tensor? blocks, Tensor? counts, Tensor? key_means, Tensor? value_means, "
+     "Tensor? bias, SymInt block, int group, float scale, int inner_precise, bool wants_lse) -> (Tensor, Tensor)"},
+    // attend_backward.py
+    {"attend_backward",
+     "(Tensor grad_out, Tensor grad_lse, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor? "
+     "blocks, "
+     "Tensor? counts, SymInt[] block_shape, int[]? q_lens, int[]? kv_lens, float scale, bool asked_for_lse) -> "
+     "(Tensor, Tensor, Tensor)"},
+    // tables.py
+    {"block_mask", "(Tensor? blocks, Tensor? counts, " + kBlockingArguments + ") -> Tensor"},
+    {"block_lists", "(Tensor? mask, " + kBlockingArguments + ") -> (Tensor, Tensor)"},
+    // means.py
+    {"pool_groups", "(Tensor key, Tensor value, SymInt block, int group) -> (Tensor, Tensor, Tensor)"},
+    {"merge_means",
+     "(Tensor(a!) out, Tensor(b!) lse, Tensor query, Tensor mask, Tensor key_means, Tensor value_means, Tensor bias, "
+     "int block, int group, float scale) -> ()"},
+    {"means_backward",
+     "(Tensor grad_out, Tensor grad_lse, Tensor out, Tensor lse, Tensor query, Tensor key, Tensor blocks, Tensor? "
+     "counts, "
+     "Tensor key_means, Tensor value_means, Tensor bias, SymInt block, int group, float scale) -> (Tensor, Tensor, "
+     "Tensor, Tensor)"},
+    // windows.py
+    {"window_order",
+     "(SymInt tokens, SymInt[] starts, SymInt[] frames, SymInt[] heights, SymInt[] widths, SymInt block, "
+     "bool protect_first_frame, Device device) -> (Tensor, Tensor)"},
+    // reorder.py
+    {"reorder", "(Tensor x, Tensor source, Tensor destination, bool tokens_first) -> Tensor"},
+    {"reorder_and_pool", "(Tensor x, Tensor source, Tensor destination, SymInt block) -> (Tensor, Tensor)"},
+    // best_blocks.py
+    {"best_blocks",
+     "(Tensor q_means, Tensor k_means, Tensor q_protected, Tensor k_protected, float scale, SymInt keep) -> Tensor[]"},
+    // dense/
+    {"attend_densely",
+     "(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? causal_offset, float scale) -> Tensor"},
+    {"attend_densely_with_lse", "(Tensor query, Tensor key, Tensor value, float scale) -> (Tensor, Tensor)"},
+};
+
+// How csrc/cuda reaches its kernels.
+const Schema kLaunches[] = {
+    {"attend_run", kAttendRunArguments + " -> str"},
+    {"attend_run_hopper", kAttendRunArguments + " -> ()"},
     // A RowGrid: see csrc/ops/rows.h.
     {"run_rows",
      "(Tensor?[] inputs, Tensor(a!) out, Tensor(b!)? mean, Tensor(c!)? rstd, int[] sizes, int[] strides, int norm, "
@@ -97,4 +137,7 @@ TORCH_LIBRARY(mindiesd, m) {
   define(m, kUnderOneName);
 }
 
-TORCH_LIBRARY(mindiesd_internal, m) { define(m, kInternal); }
+TORCH_LIBRARY(mindiesd_internal, m) {
+  define(m, kSteps);
+  define(m, kLaunches);
+}

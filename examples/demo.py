@@ -20,8 +20,8 @@ from mindiesd.bench.activations import (
     relative_error,
 )
 from mindiesd.bench.race import Unavailable
-from mindiesd.sparse.geometry import Clip, Geometry
-from mindiesd.sparse.windowed import blocks_to_keep
+from mindiesd.ops.geometry import Clip, Geometry
+from mindiesd.sparse import Request, select_blocks
 
 # isort: split
 import torch
@@ -62,14 +62,9 @@ def print_comparison(layers: list[Layer]) -> None:
 
 def selected_blocks(layer: Layer, sparsity: float) -> Tensor:
     """The first head's selection, from the internal steps that sparse_attention runs."""
-    geometry = Geometry(1 + GRID * GRID, BLOCK, False, (Clip(1, 1, GRID, GRID),))
-    steps, numbers = torch.ops.mindiesd_internal, geometry.encode()
-    means = [steps.permute_and_pool(x, 2, numbers)[1] for x in layer[:2]]
-    indices, counts = steps.select_blocks(*means, numbers, numbers, 1.0, blocks_to_keep(geometry.blocks, sparsity))
-    mask = torch.zeros(geometry.blocks, geometry.blocks)
-    for row, count in enumerate(counts[:, 0]):
-        mask[row, indices[row, 0, :count]] = 1
-    return mask
+    geometry = Geometry(1 + GRID * GRID, BLOCK, (Clip(1, 1, GRID, GRID),))
+    request = Request("rainfusion", geometry, geometry, sparsity, HEAD_SIZE**-0.5, protect_first_frame=False)
+    return select_blocks(layer[0], layer[1], layer[2], request)[1].tables.blocks[0, 0]  # type: ignore[index]
 
 
 def save_picture(layer: Layer, image: Tensor | None, path: Path) -> None:

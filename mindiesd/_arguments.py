@@ -75,6 +75,15 @@ def as_flag(value: object, name: str) -> bool:
     return value
 
 
+def as_truth(value: object, name: str) -> bool:
+    """A flag that may also be None, an integer or an array's scalar. Text is refused, because "False" is true."""
+    if not (value is None or isinstance(value, (int, float)) or getattr(value, "ndim", None) == 0) or isinstance(
+        value, str
+    ):
+        raise ParametersInvalid(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
 def warn_unknown(function: str, keywords: Iterable[str], known: tuple[str, ...]) -> None:
     for name in keywords:
         if name not in known:

@@ -24,6 +24,7 @@ PRIVATE_NAMES = {
     "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "without_torch_functions": "torch._C:DisableTorchFunction",
     # Tensors and autograd
+    "autograd_engine": "torch.autograd:Variable._execution_engine",
     "current_autograd_node": "torch._C:_current_autograd_node",
     "has_storage": "torch._C:_has_storage",
     "next_node_number": "torch._C._autograd:_get_sequence_nr",

@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 import textwrap
@@ -30,6 +31,14 @@ class LargestTensor(TorchDispatchMode):
         if isinstance(result, torch.Tensor) and not op.is_view:
             self.elements = max(self.elements, result.untyped_storage().nbytes() // result.element_size())
         return result
+
+
+def peak_bytes(function):
+    """The most that torch's CPU allocator held at once beyond what it held before, inside operators too."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def run(*command, check=True, **options):

@@ -1,15 +1,14 @@
 // Block-sparse attention on the CPU: spreads packing and query tiles over ATen's threads.
-#include "ops/attention.h"
-
 #include <ATen/Parallel.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <span>
 
 #include "cpu/isa.h"
 #include "cpu/operands.h"
-#include "ops/selection.h"
+#include "ops/attention_operators.h"
 
 namespace mindiesd::cpu {
 namespace {
@@ -23,7 +22,8 @@ constexpr int64_t kTilesPerThread = 16;
 // Attention for one run of samples. Every tensor is a [samples, heads, tokens or blocks, ...] view.
 class RunAttention {
  public:
-  RunAttention(const Attention& call, const SampleRun& run, const BlockTables& tables, const AttentionResult& result)
+  RunAttention(const Attention& call, const SampleRun& run, const BlockTables::Lists& tables,
+               const AttentionResult& result)
       : call_(call),
         run_(run),
         kernels_(*current_instruction_set().kernels),
@@ -31,20 +31,20 @@ class RunAttention {
         query_(with_contiguous_rows(call.queries_of(run, call.query))),
         key_(with_contiguous_rows(call.keys_of(run, call.key))),
         value_(with_contiguous_rows(call.keys_of(run, call.value))),
-        out_(call.queries_of(run, std::get<0>(result))),
-        lse_(call.queries_of(run, std::get<1>(result))),
-        indices_(call.rows_of(run, tables.indices).to(at::kLong)),
-        counts_(call.rows_of(run, tables.counts).to(at::kLong)) {
+        out_(call.queries_of(run, result.out)),
+        lse_(call.queries_of(run, result.lse)),
+        indices_(call.rows_of(run, tables.indices)),
+        counts_(call.rows_of(run, tables.counts)) {
     for (int64_t block = 0; block < run.kv_blocks; ++block) {
       first_tile_of_block_.push_back(key_tiles_.size());
-      const int64_t end = std::min(run.kv_len, (block + 1) * call.block_kv);
-      for (int64_t first = block * call.block_kv; first < end; first += kTileKeys) {
-        const int keys = std::min<int64_t>(kTileKeys, end - first);
-        key_tiles_.push_back({first, keys, head_bytes_});
-        head_bytes_ += kernel_.packed_bytes(keys, call.head_dim);
-      }
+      add_tiles(block * call.block_kv, std::min(run.kv_len, (block + 1) * call.block_kv));
     }
     first_tile_of_block_.push_back(key_tiles_.size());
+    if (call.means) {
+      means_ = {with_contiguous_rows(call.means.keys), with_contiguous_rows(call.means.values),
+                with_contiguous_rows(call.means.bias), call.means.group};
+      add_tiles(0, means_.keys.size(2));
+    }
   }
 
   void compute() const {
@@ -75,6 +75,14 @@ class RunAttention {
 
   int64_t group_size() const { return call_.q_heads / call_.kv_heads; }
 
+  void add_tiles(int64_t first, int64_t end) {
+    for (; first < end; first += kTileKeys) {
+      const int keys = std::min<int64_t>(kTileKeys, end - first);
+      key_tiles_.push_back({first, keys, head_bytes_});
+      head_bytes_ += kernel_.packed_bytes(keys, call_.head_dim);
+    }
+  }
+
   // KV heads are numbered through the run, sample after sample.
   void pack_heads(int64_t first, int64_t count, uint8_t* packed) const {
     const int64_t tiles = key_tiles_.size();
@@ -82,14 +90,16 @@ class RunAttention {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t sample = (first + i / tiles) / call_.kv_heads, head = (first + i / tiles) % call_.kv_heads;
         const PackedTile& tile = key_tiles_[i % tiles];
-        kernel_.pack(rows_from(key_, sample, head, tile.first_key), rows_from(value_, sample, head, tile.first_key),
-                     tile.keys, call_.head_dim, packed + i / tiles * head_bytes_ + tile.offset);
+        const bool of_means = static_cast<size_t>(i % tiles) >= first_tile_of_block_.back();
+        kernel_.pack(rows_from(of_means ? means_.keys : key_, sample, head, tile.first_key),
+                     rows_from(of_means ? means_.values : value_, sample, head, tile.first_key), tile.keys,
+                     call_.head_dim, packed + i / tiles * head_bytes_ + tile.offset);
       }
     });
   }
 
   std::vector<Task> longest_first(int64_t first, int64_t count) const {
-    const auto counts = counts_.accessor<const int64_t, 3>();
+    const auto counts = counts_.accessor<const int32_t, 3>();
     std::vector<Task> tasks;
     for (int64_t i = first * group_size(); i < (first + count) * group_size(); ++i) {
       const int64_t sample = i / call_.q_heads, head = i % call_.q_heads;
@@ -106,10 +116,11 @@ class RunAttention {
   }
 
   void attend(const std::vector<Task>& tasks, const uint8_t* packed, uint8_t* scratch, int64_t threads) const {
-    const auto indices = indices_.accessor<const int64_t, 4>();
+    const auto indices = indices_.accessor<const int32_t, 4>();
     std::atomic<size_t> next{0};
     at::parallel_for(0, std::min<int64_t>(threads, tasks.size()), 1, [&](int64_t worker, int64_t) {
       std::vector<KeyTile> selected;
+      std::vector<float> bias;
       for (size_t i = next++; i < tasks.size(); i = next++) {
         const Task& task = tasks[i];
         selected.clear();
@@ -118,11 +129,31 @@ class RunAttention {
             selected.push_back({packed + task.packed_head * head_bytes_ + tile.offset, tile.keys});
           }
         }
+        if (means_) select_means(task, packed + task.packed_head * head_bytes_, bias, selected);
         kernel_.attend(query_tile(task), selected.data(), selected.size(),
                        scratch + worker * kernel_.scratch_bytes(call_.head_dim), aten_matrix_unit);
       }
       if (kernels_.needs_matrix_unit) at::native::cpublas::brgemm_release();
     });
+  }
+
+  // The means of the blocks that the task attends to exactly are hidden by their bias.
+  void select_means(const Task& task, const uint8_t* head, std::vector<float>& bias,
+                    std::vector<KeyTile>& selected) const {
+    const auto* given =
+        static_cast<const float*>(rows_from(means_.bias, task.sample, task.head / group_size(), 0).data);
+    const int64_t groups = means_.bias.size(2), per_block = ceil_div(call_.block_kv, means_.group);
+    bias.assign(given, given + groups);
+    const auto indices = indices_.accessor<const int32_t, 4>();
+    for (int64_t entry = 0; entry < task.blocks_selected; ++entry) {
+      const int64_t first = indices[task.sample][task.head][task.block][entry] * per_block;
+      std::fill_n(bias.begin() + first, std::min(per_block, groups - first), -INFINITY);
+    }
+    for (const PackedTile& tile : std::span(key_tiles_).subspan(first_tile_of_block_.back())) {
+      const float* own = bias.data() + tile.first_key;
+      if (std::count(own, own + tile.keys, -INFINITY) < tile.keys)
+        selected.push_back({head + tile.offset, tile.keys, own});
+    }
   }
 
   std::span<const PackedTile> tiles_of(int64_t block) const {
@@ -145,28 +176,26 @@ class RunAttention {
   const Kernels& kernels_;
   const AttentionKernel& kernel_;
   const at::Tensor query_, key_, value_, out_, lse_, indices_, counts_;
-  std::vector<PackedTile> key_tiles_;
+  Means means_;
+  std::vector<PackedTile> key_tiles_;  // block after block, and then those of the means
   std::vector<size_t> first_tile_of_block_;
   int64_t head_bytes_ = 0;
 };
 
-struct CpuAttention {
-  static AttentionResult from_tables(const Attention& call, const BlockTables& tables) {
-    const AttentionResult result = allocate_result(call);
-    for (const SampleRun& run : call.runs) {
-      if (run.q_len > 0 && call.q_heads > 0) RunAttention(call, run, tables, result).compute();
-    }
-    return result;
+AttentionResult attend(const Attention& call, const BlockTables& tables) {
+  const auto [indices, counts] = tables.lists();
+  const BlockTables::Lists narrow{indices.to(at::kInt), counts.to(at::kInt)};  // the entries in use have been checked
+  const AttentionResult result = allocate_result(call);
+  for (const SampleRun& run : call.runs) {
+    if (run.q_len > 0 && call.q_heads > 0) RunAttention(call, run, narrow, result).compute();
   }
-
-  static AttentionResult from_mask(const Attention& call, const at::Tensor& mask, bool /*wants_lse*/) {
-    return from_tables(call, tables_from_mask(call, mask));
-  }
-};
+  return result;
+}
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(mindie, CPU, m) { AttentionOperators<CpuAttention>::bind_mindie(m); }
-TORCH_LIBRARY_IMPL(mindiesd, CPU, m) { AttentionOperators<CpuAttention>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindie, CPU, m) { AttentionOperators<attend>::bind_mindie(m); }
+TORCH_LIBRARY_IMPL(mindiesd, CPU, m) { AttentionOperators<attend>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindiesd_internal, CPU, m) { AttentionOperators<attend>::bind_internal(m); }
 
 }  // namespace mindiesd::cpu

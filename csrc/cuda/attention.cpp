@@ -1,54 +1,52 @@
-// Block-sparse attention on CUDA. Each run of equal samples goes to mindiesd_internal::attend_run, which is written in
-// Python because it chooses between the Hopper kernel and Triton. Nothing here needs the CUDA toolkit.
-#include "ops/attention.h"
-
+// Block-sparse attention on CUDA. mindiesd/_cuda/attention.py chooses a kernel for each run of equal samples. Nothing
+// here needs the CUDA toolkit.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <cmath>
 #include <limits>
 
-#include "ops/selection.h"
+#include "ops/attention_operators.h"
 
 namespace mindiesd::cuda {
 namespace {
 
-using TensorArgument = const at::Tensor&;
-using AttendRun = void(TensorArgument query, TensorArgument key, TensorArgument value, TensorArgument indices,
-                       TensorArgument counts, TensorArgument out, TensorArgument lse, int64_t block_q, int64_t block_kv,
-                       double scale);
+// Python launches a Triton kernel itself. A C++ kernel it only names, so that no call enters C++ a second time.
+void launch_run(torch::jit::Stack arguments) {
+  static const auto attend_run = c10::Dispatcher::singleton().findSchemaOrThrow("mindiesd_internal::attend_run", "");
+  torch::jit::Stack answer = arguments;
+  attend_run.callBoxed(answer);
+  const std::string& kernel = answer[0].toStringRef();
+  if (!kernel.empty()) c10::Dispatcher::singleton().findSchemaOrThrow(kernel.c_str(), "").callBoxed(arguments);
+}
 
-struct CudaAttention {
-  static AttentionResult from_tables(const Attention& call, const BlockTables& tables) {
-    static const auto attend_run =
-        c10::Dispatcher::singleton().findSchemaOrThrow("mindiesd_internal::attend_run", "").typed<AttendRun>();
-    const c10::DeviceGuard guard(call.query.device());
-    const auto [out, lse] = allocate_result(call);
-    // The kernels take the largest score for the heaviest, so the queries carry the scale's sign.
-    const float scale = call.scale;
-    const at::Tensor query = scale > 0 ? call.query : call.query.mul(scale < 0 ? -1 : 0);
-    for (const SampleRun& run : call.runs) {
-      if (run.q_len == 0 || call.q_heads == 0) continue;
-      if (run.kv_len == 0 || tables.indices.size(2) == 0) {
-        call.queries_of(run, out).zero_();
-        call.queries_of(run, lse).fill_(-std::numeric_limits<double>::infinity());
-        continue;
-      }
-      attend_run.call(call.queries_of(run, query), call.keys_of(run, call.key), call.keys_of(run, call.value),
-                      call.rows_of(run, tables.indices), call.rows_of(run, tables.counts), call.queries_of(run, out),
-                      call.queries_of(run, lse), call.block_q, call.block_kv, scale == 0 ? 1 : std::abs(scale));
+AttentionResult attend(const Attention& call, const BlockTables& tables) {
+  const c10::DeviceGuard guard(call.query.device());
+  const auto [indices, counts] = tables.lists();
+  const AttentionResult result = allocate_result(call);
+  // The kernels take the largest score for the heaviest, so the queries carry the scale's sign.
+  const float scale = call.scale;
+  const at::Tensor query = scale > 0 ? call.query : call.query.mul(scale < 0 ? -1 : 0);
+  for (const SampleRun& run : call.runs) {
+    if (run.q_len == 0 || call.q_heads == 0) continue;
+    const at::Tensor out = call.queries_of(run, result.out), lse = call.queries_of(run, result.lse);
+    if (run.kv_len == 0 || indices.size(2) == 0) {
+      out.zero_();
+      lse.fill_(-std::numeric_limits<double>::infinity());
+      continue;
     }
-    return {out, lse};
+    launch_run({call.queries_of(run, query), call.keys_of(run, call.key), call.keys_of(run, call.value),
+                call.rows_of(run, indices), call.rows_of(run, counts), out, lse, call.block_q, call.block_kv,
+                scale == 0 ? 1.0 : std::abs(double{scale})});
   }
-
-  static AttentionResult from_mask(const Attention& call, const at::Tensor& mask, bool /*wants_lse*/) {
-    return from_tables(call, tables_from_mask(call, mask));
-  }
-};
+  if (call.means && result.out.numel() > 0) merge_means(call, tables.mask(), result);
+  return result;
+}
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(mindie, CUDA, m) { AttentionOperators<CudaAttention>::bind_mindie(m); }
-TORCH_LIBRARY_IMPL(mindiesd, CUDA, m) { AttentionOperators<CudaAttention>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindie, CUDA, m) { AttentionOperators<attend>::bind_mindie(m); }
+TORCH_LIBRARY_IMPL(mindiesd, CUDA, m) { AttentionOperators<attend>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindiesd_internal, CUDA, m) { AttentionOperators<attend>::bind_internal(m); }
 
 }  // namespace mindiesd::cuda

@@ -28,8 +28,7 @@ void ReleaseHugeMem(void*, bool);
 // The second phase of every operator.
 using Launch = Status(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream);
 
-// Each operator declares its first phase, and the CANN release that is known to have it.
-constexpr const char* aclnnRainFusionAttentionSince = "8.5.1";
+// The first phase of each operator in symbols.h.
 Status aclnnRainFusionAttentionGetWorkspaceSize(
     const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* selectIdx,
     const aclTensor* selectNumIdx, const aclIntArray* blockShape, const aclTensor* attenMaskOptional,
@@ -38,7 +37,6 @@ Status aclnnRainFusionAttentionGetWorkspaceSize(
     int64_t maskType, double scaleValue, int64_t innerPrecise, int64_t blockSize, const aclTensor* attentionOut,
     const aclTensor* softmaxLseOptional, uint64_t* workspaceSize, aclOpExecutor** executor);
 
-constexpr const char* aclnnBlockSparseAttentionSince = "9.0.0";
 Status aclnnBlockSparseAttentionGetWorkspaceSize(
     const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* blockSparseMaskOptional,
     const aclTensor* attenMaskOptional, const aclIntArray* blockShapeOptional,
@@ -48,39 +46,32 @@ Status aclnnBlockSparseAttentionGetWorkspaceSize(
     int64_t softmaxLseFlag, aclTensor* attentionOut, aclTensor* softmaxLseOptional, uint64_t* workspaceSize,
     aclOpExecutor** executor);
 
-constexpr const char* aclnnRotaryPositionEmbeddingSince = "8.5.0";
 Status aclnnRotaryPositionEmbeddingGetWorkspaceSize(const aclTensor* x, const aclTensor* cos, const aclTensor* sin,
                                                     int64_t mode, aclTensor* out, uint64_t* workspaceSize,
                                                     aclOpExecutor** executor);
 
-constexpr const char* aclnnAdaLayerNormSince = "8.5.0";
 Status aclnnAdaLayerNormGetWorkspaceSize(const aclTensor* x, const aclTensor* scale, const aclTensor* shift,
                                          const aclTensor* weightOptional, const aclTensor* biasOptional, double epsilon,
                                          aclTensor* out, uint64_t* workspaceSize, aclOpExecutor** executor);
 
-constexpr const char* aclnnAdaLayerNormV2Since = "8.5.0";
 Status aclnnAdaLayerNormV2GetWorkspaceSize(const aclTensor* x, const aclTensor* scale, const aclTensor* shift,
                                            const aclTensor* weightOptional, const aclTensor* biasOptional,
                                            double epsilon, aclTensor* out, aclTensor* meanOutOptional,
                                            aclTensor* rstdOutOptional, uint64_t* workspaceSize,
                                            aclOpExecutor** executor);
 
-constexpr const char* aclnnLayerNormWithImplModeSince = "8.5.0";
 Status aclnnLayerNormWithImplModeGetWorkspaceSize(const aclTensor* input, const aclIntArray* normalizedShape,
                                                   const aclTensor* weightOptional, const aclTensor* biasOptional,
                                                   double eps, aclTensor* out, aclTensor* meanOutOptional,
                                                   aclTensor* rstdOutOptional, int32_t implMode, uint64_t* workspaceSize,
                                                   aclOpExecutor** executor);
 
-constexpr const char* aclnnRmsNormSince = "8.5.0";
 Status aclnnRmsNormGetWorkspaceSize(const aclTensor* x, const aclTensor* gamma, double epsilon, const aclTensor* yOut,
                                     const aclTensor* rstdOut, uint64_t* workspaceSize, aclOpExecutor** executor);
 
-constexpr const char* aclnnFastGeluSince = "8.5.0";
 Status aclnnFastGeluGetWorkspaceSize(const aclTensor* self, aclTensor* out, uint64_t* workspaceSize,
                                      aclOpExecutor** executor);
 
-constexpr const char* aclnnNormRopeConcatSince = "8.5.0";
 Status aclnnNormRopeConcatGetWorkspaceSize(
     const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* encoderQuery,
     const aclTensor* encoderKey, const aclTensor* encoderValue, const aclTensor* normQueryWeight,

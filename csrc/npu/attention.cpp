@@ -1,6 +1,4 @@
 // Block-sparse attention on the NPU: CANN's limits, the two aclnn calls, and the rows that CANN leaves unwritten.
-#include "ops/attention.h"
-
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -10,7 +8,7 @@
 #include <limits>
 
 #include "npu/exec.h"
-#include "ops/selection.h"
+#include "ops/attention_operators.h"
 
 namespace mindiesd::npu {
 namespace {
@@ -37,7 +35,7 @@ void check_limits(const Attention& call) {
   check_plain_format(call.value, "value");
 }
 
-void check_rainfusion_limits(const Attention& call, const BlockTables& tables) {
+void check_rainfusion_limits(const Attention& call, const BlockTables::Lists& tables) {
   const int64_t group = call.q_heads / call.kv_heads;
   CHECK_ARGUMENT(group < 128 && 128 % group == 0,
                  "query heads per key head must be a power of two below 128 on the NPU, got ", group);
@@ -93,51 +91,58 @@ void fill_unwritten(const Attention& call, const at::Tensor& result, double valu
   fill_padding_rows(call, result, value);
 }
 
-struct NpuAttention {
-  static AttentionResult from_tables(const Attention& call, const BlockTables& tables) {
-    check_plain_format(tables.indices, "select_idx");
-    check_plain_format(tables.counts, "select_num_idx");
-    if (is_ascend950()) return from_mask(call, mask_from_tables(call, tables), /*wants_lse=*/false);
-    check_limits(call);
-    if (call.query.numel() == 0 || call.key.numel() == 0 || tables.indices.numel() == 0) {
-      return {at::zeros(call.query.sizes(), call.query.options()), filled_lse(call, kNotComputed)};
-    }
-    check_rainfusion_limits(call, tables);
-
-    const PaddedOperands padded(call);
-    const int64_t block_shape[] = {call.block_q, call.block_kv};
-    EXEC_NPU_CMD(aclnnRainFusionAttention, padded.query, padded.key, padded.value, tables.indices.to(at::kLong),
-                 tables.counts.to(at::kLong), at::IntArrayRef(block_shape), nullptr, at::IntArrayRef(call.q_lens),
-                 at::IntArrayRef(call.kv_lens), nullptr, padded.layout, padded.layout, call.kv_heads, kUnused,
-                 call.scale, accepted_precision(call), kUnused, padded.out, nullptr);
-    const at::Tensor out = padded.result();
-    fill_unwritten(call, out, 0, [&](const SampleRun& run) { return call.rows_of(run, tables.counts).le(0); });
-    return {out, filled_lse(call, kNotComputed)};
+AttentionResult from_lists(const Attention& call, const BlockTables::Lists& tables) {
+  check_plain_format(tables.indices, "select_idx");
+  check_plain_format(tables.counts, "select_num_idx");
+  if (call.query.numel() == 0 || call.key.numel() == 0 || tables.indices.numel() == 0) {
+    return {at::zeros(call.query.sizes(), call.query.options()), filled_lse(call, kNotComputed)};
   }
+  check_rainfusion_limits(call, tables);
 
-  static AttentionResult from_mask(const Attention& call, const at::Tensor& mask, bool wants_lse) {
-    check_limits(call);
-    const at::Tensor lse = filled_lse(call, wants_lse ? kNothingSelected : kNotComputed);
-    if (call.query.numel() == 0 || call.key.numel() == 0)
-      return {at::zeros(call.query.sizes(), call.query.options()), lse};
+  const PaddedOperands padded(call);
+  const int64_t block_shape[] = {call.block_q, call.block_kv};
+  EXEC_NPU_CMD(aclnnRainFusionAttention, padded.query, padded.key, padded.value, tables.indices.to(at::kLong),
+               tables.counts.to(at::kLong), at::IntArrayRef(block_shape), nullptr, at::IntArrayRef(call.q_lens),
+               at::IntArrayRef(call.kv_lens), nullptr, padded.layout, padded.layout, call.kv_heads, kUnused, call.scale,
+               accepted_precision(call), kUnused, padded.out, nullptr);
+  const at::Tensor out = padded.result();
+  fill_unwritten(call, out, 0, [&](const SampleRun& run) { return call.rows_of(run, tables.counts).le(0); });
+  return {out, filled_lse(call, kNotComputed)};
+}
 
-    const PaddedOperands padded(call);
-    const int64_t block_shape[] = {call.block_q, call.block_kv};
-    EXEC_NPU_CMD(aclnnBlockSparseAttention, padded.query, padded.key, padded.value, mask.to(at::kChar), nullptr,
-                 at::IntArrayRef(block_shape), at::IntArrayRef(call.q_lens), at::IntArrayRef(call.kv_lens), nullptr,
-                 padded.layout, padded.layout, call.kv_heads, kUnused, call.scale, accepted_precision(call), kUnused,
-                 kNoWindow, kNoWindow, int64_t{wants_lse}, padded.out, wants_lse ? lse.unsqueeze(-1) : at::Tensor());
-    const at::Tensor out = padded.result();
-    const auto is_empty = [&](const SampleRun& run) { return blocks_of(run, mask).any(-1).logical_not(); };
-    fill_unwritten(call, out, 0, is_empty);
-    if (wants_lse) fill_unwritten(call, lse.unsqueeze(-1), kNothingSelected, is_empty);
-    return {out, lse};
-  }
-};
+AttentionResult from_mask(const Attention& call, const at::Tensor& mask) {
+  const bool wants_lse = call.wants_lse;
+  const at::Tensor lse = filled_lse(call, wants_lse ? kNothingSelected : kNotComputed);
+  if (call.query.numel() == 0 || call.key.numel() == 0)
+    return {at::zeros(call.query.sizes(), call.query.options()), lse};
+
+  const PaddedOperands padded(call);
+  const int64_t block_shape[] = {call.block_q, call.block_kv};
+  EXEC_NPU_CMD(aclnnBlockSparseAttention, padded.query, padded.key, padded.value, mask.view(at::kChar), nullptr,
+               at::IntArrayRef(block_shape), at::IntArrayRef(call.q_lens), at::IntArrayRef(call.kv_lens), nullptr,
+               padded.layout, padded.layout, call.kv_heads, kUnused, call.scale, accepted_precision(call), kUnused,
+               kNoWindow, kNoWindow, int64_t{wants_lse}, padded.out, wants_lse ? lse.unsqueeze(-1) : at::Tensor());
+  const at::Tensor out = padded.result();
+  const auto is_empty = [&](const SampleRun& run) { return blocks_of(run, mask).any(-1).logical_not(); };
+  fill_unwritten(call, out, 0, is_empty);
+  if (wants_lse) fill_unwritten(call, lse.unsqueeze(-1), kNothingSelected, is_empty);
+  return {out, lse};
+}
+
+AttentionResult attend(const Attention& call, const BlockTables& tables) {
+  check_limits(call);
+  // Only the kernel that takes a mask exists on the 950, and only it computes the log-sum-exp.
+  if (!is_ascend950() && !call.wants_lse && !call.wants_mask_kernel) return from_lists(call, tables.lists());
+  const at::Tensor mask = tables.mask();
+  const AttentionResult result = from_mask(call, mask);
+  if (call.means && result.out.numel() > 0) merge_means(call, mask, result);
+  return result;
+}
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(mindie, PrivateUse1, m) { AttentionOperators<NpuAttention>::bind_mindie(m); }
-TORCH_LIBRARY_IMPL(mindiesd, PrivateUse1, m) { AttentionOperators<NpuAttention>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindie, PrivateUse1, m) { AttentionOperators<attend>::bind_mindie(m); }
+TORCH_LIBRARY_IMPL(mindiesd, PrivateUse1, m) { AttentionOperators<attend>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindiesd_internal, PrivateUse1, m) { AttentionOperators<attend>::bind_internal(m); }
 
 }  // namespace mindiesd::npu

@@ -16,10 +16,11 @@
 #include <vector>
 
 #include "npu/aclnn.h"
+#include "npu/symbols.h"
 
 #define EXEC_NPU_CMD(name, ...)                                                                                  \
   do {                                                                                                           \
-    static const ::mindiesd::npu::EntryPoint entry_point(#name, ::mindiesd::npu::cann::name##Since);             \
+    static const ::mindiesd::npu::EntryPoint entry_point(#name, ::mindiesd::npu::release_with(#name));           \
     ::mindiesd::npu::execute<decltype(::mindiesd::npu::cann::name##GetWorkspaceSize)>(entry_point, __VA_ARGS__); \
   } while (false)
 

@@ -2,8 +2,33 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace mindiesd::npu {
+
+struct AclnnOperator {
+  const char* name;
+  const char* since;  // the CANN release that is known to have it
+};
+
+inline constexpr AclnnOperator kAclnnOperators[] = {
+    {"aclnnRainFusionAttention", "8.5.1"},
+    {"aclnnBlockSparseAttention", "9.0.0"},
+    {"aclnnRotaryPositionEmbedding", "8.5.0"},
+    {"aclnnAdaLayerNorm", "8.5.0"},
+    {"aclnnAdaLayerNormV2", "8.5.0"},
+    {"aclnnLayerNormWithImplMode", "8.5.0"},
+    {"aclnnRmsNorm", "8.5.0"},
+    {"aclnnFastGelu", "8.5.0"},
+    {"aclnnNormRopeConcat", "8.5.0"},
+};
+
+consteval const char* release_with(std::string_view name) {
+  for (const AclnnOperator& each : kAclnnOperators) {
+    if (each.name == name) return each.since;
+  }
+  throw "this operator is missing from kAclnnOperators";
+}
 
 // Searches the libraries in CANN's order: custom operator packages, the split libopapi_*.so, libopapi.so, and the old
 // libaclnn_*.so. The environment is read once. Returns null if none has the symbol.

@@ -1,14 +1,12 @@
 #include "ops/attention.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/ones.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
-
-#include "ops/selection.h"
 
 namespace mindiesd {
 namespace {
@@ -80,15 +78,6 @@ at::Tensor unpack(const at::Tensor& tensor, int64_t first, int64_t samples, int6
   return tensor.narrow(0, first, samples * length).unflatten(0, {samples, length}).transpose(1, 2);
 }
 
-void check_table(const at::Tensor& table, const char* name, int64_t rank, const Attention& call) {
-  CHECK_ARGUMENT(table.scalar_type() == at::kLong || table.scalar_type() == at::kInt, name,
-                 " must be int32 or int64, got ", table.scalar_type());
-  check_device(table, name, call.query, "query");
-  CHECK_ARGUMENT(table.dim() == rank && table.size(0) == call.table_rows && table.size(1) == call.q_heads, name,
-                 " must have shape [", call.table_rows, ", ", call.q_heads, rank == 3 ? ", width]" : "]",
-                 " (query blocks of all samples, query heads), got ", table.sizes());
-}
-
 }  // namespace
 
 at::Tensor Attention::queries_of(const SampleRun& run, const at::Tensor& tensor) const {
@@ -111,10 +100,9 @@ std::vector<int64_t> Attention::mask_shape() const {
   return {static_cast<int64_t>(q_lens.size()), q_heads, ceil_div(queries, block_q), ceil_div(keys, block_kv)};
 }
 
-Attention check_attention(const AttentionArgumentNames& names, const at::Tensor& query, const at::Tensor& key,
-                          const at::Tensor& value, at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens,
-                          at::OptionalIntArrayRef kv_lens, const std::string& q_layout, const std::string& kv_layout,
-                          int64_t kv_heads, double scale, int64_t inner_precise) {
+Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names) {
+  const auto& [query, key, value, block_shape, q_lens, kv_lens, q_layout, kv_layout, kv_heads, scale, inner_precise] =
+      given;
   CHECK_ARGUMENT(q_layout == "TND" || q_layout == "BNSD", "q_input_layout must be 'TND' or 'BNSD', got '", q_layout,
                  "'");
   CHECK_ARGUMENT(kv_layout == q_layout, "kv_input_layout must equal q_input_layout, '", q_layout, "', got '", kv_layout,
@@ -148,23 +136,36 @@ Attention check_attention(const AttentionArgumentNames& names, const at::Tensor&
   return call;
 }
 
-BlockTables check_tables(const Attention& call, const at::Tensor& indices, const at::Tensor& counts) {
-  check_table(indices, "select_idx", 3, call);
-  check_table(counts, "select_num_idx", 2, call);
-  const BlockTables tables{indices, counts};
-  if (call.query.is_cpu() || index_checks_requested()) check_table_values(call, tables);
-  return tables;
+Means check_means(const Attention& call, const OptionalTensor& keys, const OptionalTensor& values,
+                  const OptionalTensor& bias, int64_t group) {
+  const Means means{or_undefined(keys), or_undefined(values), or_undefined(bias), group};
+  if (!means.keys.defined()) return {};
+  CHECK_ARGUMENT(means.values.defined() && means.bias.defined(), "key_means needs value_means and bias");
+  check_between(group, "group", 1, kMaxSampleTokens);
+  check_alike(means.keys, "key_means", call.query, "query");
+  check_alike(means.values, "value_means", call.query, "query");
+  check_device(means.bias, "bias", call.query, "query");
+  const int64_t keys_in_all = call.key.size(2), block = call.block_kv;
+  const int64_t groups = keys_in_all / block * ceil_div(block, group) + ceil_div(keys_in_all % block, group);
+  const int64_t sizes[] = {call.key.size(0), call.kv_heads, groups, call.head_dim};
+  const at::IntArrayRef shape = sizes;
+  CHECK_ARGUMENT(means.keys.sizes() == shape && means.values.sizes() == shape,
+                 "key_means and value_means must have shape ", shape, ", got ", means.keys.sizes(), " and ",
+                 means.values.sizes());
+  CHECK_ARGUMENT(means.bias.sizes() == shape.slice(0, 3) && means.bias.scalar_type() == at::kFloat,
+                 "bias must be float32 of shape ", shape.slice(0, 3), ", got ", means.bias.scalar_type(), " of shape ",
+                 means.bias.sizes());
+  return means;
 }
 
-at::Tensor check_mask(const Attention& call, const OptionalTensor& mask) {
-  const auto shape = call.mask_shape();
-  if (!mask.has_value() || !mask->defined()) return at::ones(shape, call.query.options().dtype(at::kBool));
-  CHECK_ARGUMENT(at::isIntegralType(mask->scalar_type(), /*includeBool=*/true),
-                 "block_sparse_mask must be int8, another integer type or bool, got ", mask->scalar_type());
-  check_device(*mask, "block_sparse_mask", call.query, "query");
-  CHECK_ARGUMENT(mask->sizes() == shape, "block_sparse_mask must have shape ", at::IntArrayRef(shape),
-                 " (samples, query heads, query blocks, key blocks), got ", mask->sizes());
-  return mask->ne(0);
+void merge_means(const Attention& call, const at::Tensor& mask, const AttentionResult& result) {
+  using T = const at::Tensor&;
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("mindiesd_internal::merge_means", "")
+                             .typed<void(T, T, T, T, T, T, T, int64_t, int64_t, double)>();
+  const Means& means = call.means;
+  op.call(result.out, result.lse, call.query, mask, means.keys, means.values, means.bias, call.block_kv, means.group,
+          call.scale);
 }
 
 void fill_padding_rows(const Attention& call, const at::Tensor& result, double value) {

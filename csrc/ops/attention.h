@@ -2,11 +2,9 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <torch/library.h>
 
 #include <optional>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "ops/check.h"
@@ -24,6 +22,15 @@ struct SampleRun {
   int64_t first_query, first_key, first_table_row;
 };
 
+// The keys of the blocks that are not selected take part as these. Each block is cut into groups of `group` keys.
+struct Means {
+  at::Tensor keys, values;  // [samples, kv_heads, groups, head_dim]
+  at::Tensor bias;          // float32 [samples, kv_heads, groups], added to the scaled scores
+  int64_t group = 0;
+
+  explicit operator bool() const { return keys.defined(); }
+};
+
 // A checked call, with defaults filled in.
 struct Attention {
   at::Tensor query, key, value;
@@ -35,6 +42,9 @@ struct Attention {
   int64_t table_rows;
   double scale;
   int64_t inner_precise;
+  bool wants_lse = false;          // otherwise a device may leave it NaN
+  bool wants_mask_kernel = false;  // where a device has one kernel for masks and one for lists
+  Means means;                     // only in BNSD without padding, and with square blocks
 
   // The run's part of a tensor laid out as the query, as the key, or as a selection table.
   at::Tensor queries_of(const SampleRun& run, const at::Tensor& tensor) const;
@@ -44,73 +54,35 @@ struct Attention {
   std::vector<int64_t> mask_shape() const;
 };
 
-struct BlockTables {
-  at::Tensor indices;  // [table_rows, q_heads, width]
-  at::Tensor counts;   // [table_rows, q_heads]
+struct AttentionResult {
+  at::Tensor out, lse;
 };
 
-using AttentionResult = std::tuple<at::Tensor, at::Tensor>;  // the output and its log-sum-exp
+// A call as an operator received it.
+struct AttentionArguments {
+  const at::Tensor &query, &key, &value;
+  at::IntArrayRef block_shape;
+  at::OptionalIntArrayRef q_lens{}, kv_lens{};
+  std::string q_layout = "BNSD", kv_layout = "BNSD";
+  int64_t kv_heads = 1;
+  double scale;
+  int64_t inner_precise;
+};
 
-// The two operators spell the same arguments differently, and errors use the caller's spelling.
+// The operators spell the same arguments differently, and errors use the caller's spelling.
 struct AttentionArgumentNames {
   const char *block_shape, *q_lens, *kv_lens, *kv_heads, *scale;
 };
 
-Attention check_attention(const AttentionArgumentNames& names, const at::Tensor& query, const at::Tensor& key,
-                          const at::Tensor& value, at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens,
-                          at::OptionalIntArrayRef kv_lens, const std::string& q_layout, const std::string& kv_layout,
-                          int64_t kv_heads, double scale, int64_t inner_precise);
-BlockTables check_tables(const Attention& call, const at::Tensor& indices, const at::Tensor& counts);
-at::Tensor check_mask(const Attention& call, const OptionalTensor& mask);  // boolean; absent means dense
+Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names);
+Means check_means(const Attention& call, const OptionalTensor& keys, const OptionalTensor& values,
+                  const OptionalTensor& bias, int64_t group);
+
+// Adds the call's means to a result over the blocks of `mask`, for devices whose attention kernel does not take them.
+void merge_means(const Attention& call, const at::Tensor& mask, const AttentionResult& result);
 
 // Both have the query's shape, the log-sum-exp without the last axis. Only BNSD padding rows are initialised.
 AttentionResult allocate_result(const Attention& call);
 void fill_padding_rows(const Attention& call, const at::Tensor& result, double value);
-
-// A device provides `from_tables(call, tables)` and `from_mask(call, mask, wants_lse)`.
-template <typename Device>
-struct AttentionOperators {
-  static AttentionResult rainfusion(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                    const at::Tensor& select_idx, const at::Tensor& select_num_idx,
-                                    at::IntArrayRef blockshape, const OptionalTensor& attn_mask,
-                                    at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens,
-                                    const OptionalTensor& block_table, std::string q_layout, std::string kv_layout,
-                                    int64_t head_num, int64_t mask_type, double scale, int64_t inner_precise,
-                                    int64_t block_size) {
-    check_absent(attn_mask, "attn_mask", "it is reserved");
-    check_absent(block_table, "block_table", "it is reserved");
-    CHECK_ARGUMENT(mask_type == 0, "mask_type is reserved and must be 0, got ", mask_type);
-    CHECK_ARGUMENT(block_size == 0, "block_size is reserved and must be 0 (blockshape sets the blocks), got ",
-                   block_size);
-    const Attention call =
-        check_attention({"blockshape", "actual_seq_qlen", "actual_seq_kvlen", "head_num", "scale"}, query, key, value,
-                        blockshape, q_lens, kv_lens, q_layout, kv_layout, head_num, scale, inner_precise);
-    return Device::from_tables(call, check_tables(call, select_idx, select_num_idx));
-  }
-
-  static AttentionResult block_sparse(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                      const OptionalTensor& mask, at::IntArrayRef block_shape, std::string q_layout,
-                                      std::string kv_layout, int64_t kv_heads, double scale, int64_t inner_precise,
-                                      at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens, int64_t lse_flag,
-                                      const OptionalTensor& q_scale, const OptionalTensor& k_scale,
-                                      const OptionalTensor& v_scale) {
-    check_absent(q_scale, "q_dequant_scale", "FP8 attention is not supported");
-    check_absent(k_scale, "k_dequant_scale", "FP8 attention is not supported");
-    check_absent(v_scale, "v_dequant_scale", "FP8 attention is not supported");
-    CHECK_ARGUMENT(lse_flag == 0 || lse_flag == 1, "softmax_lse_flag must be 0 or 1, got ", lse_flag);
-    const Attention call = check_attention(
-        {"block_shape", "actual_seq_lengths", "actual_seq_lengths_kv", "num_key_value_heads", "scale_value"}, query,
-        key, value, block_shape, q_lens, kv_lens, q_layout, kv_layout, kv_heads, scale, inner_precise);
-    auto [out, lse] = Device::from_mask(call, check_mask(call, mask), lse_flag == 1);
-    return {out, lse.unsqueeze(-1)};
-  }
-
-  static void bind_mindie(torch::Library& m) { m.impl("rainfusionattention_mindie_sd", &rainfusion); }
-
-  static void bind_mindiesd(torch::Library& m) {
-    m.impl("rainfusionattention", &rainfusion);
-    m.impl("block_sparse_attention", &block_sparse);
-  }
-};
 
 }  // namespace mindiesd

@@ -1,8 +1,6 @@
 // Laser attention and its preprocessing. The vendor's kernels are not part of CANN, so both are composed here.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
 
 #include <limits>
 
@@ -24,20 +22,11 @@ void check_four_axes(const at::Tensor& query, const at::Tensor& key, const at::T
 }
 
 AttentionResult dense_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, double scale) {
-  if (query.is_privateuseone()) {
-    // torch_npu runs this on CANN's flash attention, which does not hand back the log-sum-exp.
-    const bool grouped = query.sym_size(1) != key.sym_size(1);
-    return {at::scaled_dot_product_attention(query, key, value, {}, 0, false, scale, grouped).contiguous(),
-            at::full_symint(query.sym_sizes().slice(0, 3), std::numeric_limits<double>::quiet_NaN(),
-                            query.options().dtype(at::kFloat))};
-  }
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("mindiesd::block_sparse_attention", "");
-  const c10::IValue none;
-  torch::jit::Stack stack{
-      query, key,  value, none, std::vector<int64_t>{128, 128}, "BNSD", "BNSD", 1, scale, 0, none, none,
-      1,     none, none,  none};
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("mindiesd_internal::attend_densely_with_lse", "");
+  torch::jit::Stack stack{query, key, value, scale};
   op.callBoxed(stack);
-  return {stack[0].toTensor(), stack[1].toTensor().squeeze(-1)};
+  return {stack[0].toTensor(), stack[1].toTensor()};
 }
 
 // Returns the log-sum-exp first.

@@ -2,12 +2,27 @@
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/sort.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
+#include <torch/library.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <string_view>
 
 namespace mindiesd {
+namespace {
+
+void check_table(const at::Tensor& table, const char* name, int64_t rank, const Attention& call) {
+  CHECK_ARGUMENT(table.scalar_type() == at::kLong || table.scalar_type() == at::kInt, name,
+                 " must be int32 or int64, got ", table.scalar_type());
+  check_device(table, name, call.query, "query");
+  CHECK_ARGUMENT(table.dim() == rank && table.size(0) == call.table_rows && table.size(1) == call.q_heads, name,
+                 " must have shape [", call.table_rows, ", ", call.q_heads, rank == 3 ? ", width]" : "]",
+                 " (query blocks of all samples, query heads), got ", table.sizes());
+}
 
 bool index_checks_requested() {
   const char* setting = std::getenv("MINDIESD_CHECK_INDICES");
@@ -17,7 +32,8 @@ bool index_checks_requested() {
   return value == "1";
 }
 
-void check_table_values(const Attention& call, const BlockTables& tables) {
+// Reads the tables on the host. CANN also mishandles rows that are not strictly ascending.
+void check_table_values(const Attention& call, const BlockTables::Lists& tables) {
   const at::Tensor host_indices = tables.indices.cpu().to(at::kLong), host_counts = tables.counts.cpu().to(at::kLong);
   const auto indices = host_indices.accessor<int64_t, 3>();
   const auto counts = host_counts.accessor<int64_t, 2>();
@@ -41,40 +57,132 @@ void check_table_values(const Attention& call, const BlockTables& tables) {
   }
 }
 
+// Converts a few rows of a [samples, heads, q_blocks, ...] view at a time, because the temporaries are several times as
+// large as either form. An accelerator gets fewer pieces, since it pays for each launch.
+template <typename Convert>
+void in_pieces(const at::Tensor& rows, Convert convert) {
+  const int64_t entries_per_piece = int64_t{1} << (rows.is_cpu() ? 14 : 20), count = rows.size(2);
+  if (rows.numel() == 0) return;
+  const int64_t step = ceil_div(count, std::min<int64_t>(32, ceil_div(rows.numel(), entries_per_piece)));
+  for (int64_t first = 0; first < count; first += step) {
+    convert([&](const at::Tensor& view) { return view.narrow(2, first, std::min(step, count - first)); });
+  }
+}
+
+Attention blocking_of(const at::Tensor& query, const at::Tensor& key, at::IntArrayRef block_shape,
+                      at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens) {
+  const std::string layout = query.dim() == 3 ? "TND" : "BNSD";
+  return check_attention({.query = query,
+                          .key = key,
+                          .value = key,
+                          .block_shape = block_shape,
+                          .q_lens = q_lens,
+                          .kv_lens = kv_lens,
+                          .q_layout = layout,
+                          .kv_layout = layout,
+                          .scale = 1,
+                          .inner_precise = 0},
+                         {"block_shape", "q_lens", "kv_lens", "key", "scale"});
+}
+
+at::Tensor block_mask(const OptionalTensor& blocks, const OptionalTensor& counts, const at::Tensor& query,
+                      const at::Tensor& key, at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens,
+                      at::OptionalIntArrayRef kv_lens) {
+  const Attention call = blocking_of(query, key, block_shape, q_lens, kv_lens);
+  return BlockTables::of(call, blocks, counts).mask().clone(at::MemoryFormat::Contiguous);
+}
+
+std::tuple<at::Tensor, at::Tensor> block_lists(const OptionalTensor& mask, const at::Tensor& query,
+                                               const at::Tensor& key, at::IntArrayRef block_shape,
+                                               at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens) {
+  const Attention call = blocking_of(query, key, block_shape, q_lens, kv_lens);
+  const auto [indices, counts] = BlockTables::of_mask(call, mask).lists();
+  return {indices.contiguous(), counts};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(mindiesd_internal, CompositeExplicitAutograd, m) {
+  m.impl("block_mask", block_mask);
+  m.impl("block_lists", block_lists);
+}
+
 at::Tensor blocks_of(const SampleRun& run, const at::Tensor& mask) {
   return mask.narrow(0, run.first_sample, run.samples).narrow(2, 0, run.q_blocks).narrow(3, 0, run.kv_blocks);
 }
 
-BlockTables tables_from_mask(const Attention& call, const at::Tensor& mask) {
-  const auto options = mask.options().dtype(at::kLong);
-  // The extra column receives every unselected block.
-  const int64_t spare = mask.size(3);
-  const BlockTables tables{at::empty({call.table_rows, call.q_heads, spare + 1}, options),
-                           at::empty({call.table_rows, call.q_heads}, options)};
-  for (const SampleRun& run : call.runs) {
-    const at::Tensor selected = blocks_of(run, mask);
-    const at::Tensor slots = selected.cumsum(-1).sub_(1).masked_fill_(selected.logical_not(), spare);
-    call.rows_of(run, tables.indices).scatter_(-1, slots, at::arange(run.kv_blocks, options).expand_as(slots));
-    call.rows_of(run, tables.counts).copy_(selected.sum(-1));
-  }
+BlockTables BlockTables::of_lists(const Attention& call, const at::Tensor& indices, const at::Tensor& counts) {
+  check_table(indices, "select_idx", 3, call);
+  check_table(counts, "select_num_idx", 2, call);
+  BlockTables tables(call);
+  tables.lists_ = {indices, counts};
+  if (call.query.is_cpu() || index_checks_requested()) check_table_values(call, tables.lists_);
   return tables;
 }
 
-at::Tensor mask_from_tables(const Attention& call, const BlockTables& tables) {
-  auto shape = call.mask_shape();
-  // The extra column receives every unused or invalid entry.
-  const int64_t spare = shape[3]++;
-  const at::Tensor mask = at::zeros(shape, call.query.options().dtype(at::kChar));
-  const at::Tensor positions = at::arange(tables.indices.size(2), tables.counts.options());
-  for (const SampleRun& run : call.runs) {
-    const at::Tensor indices = call.rows_of(run, tables.indices).to(at::kLong);
-    const at::Tensor unused = positions.ge(call.rows_of(run, tables.counts).unsqueeze(-1));
-    const at::Tensor skipped = unused.logical_or(indices.lt(0)).logical_or(indices.ge(run.kv_blocks));
-    mask.narrow(0, run.first_sample, run.samples)
-        .narrow(2, 0, run.q_blocks)
-        .scatter_(-1, indices.masked_fill(skipped, spare), 1);
+BlockTables BlockTables::of_mask(const Attention& call, const OptionalTensor& given) {
+  BlockTables tables(call);
+  const at::Tensor mask = or_undefined(given);
+  if (!mask.defined()) return tables;
+  const auto shape = call.mask_shape();
+  CHECK_ARGUMENT(at::isIntegralType(mask.scalar_type(), /*includeBool=*/true),
+                 "block_sparse_mask must be int8, another integer type or bool, got ", mask.scalar_type());
+  check_device(mask, "block_sparse_mask", call.query, "query");
+  CHECK_ARGUMENT(mask.sizes() == shape, "block_sparse_mask must have shape ", at::IntArrayRef(shape),
+                 " (samples, query heads, query blocks, key blocks), got ", mask.sizes());
+  CHECK_ARGUMENT(shape[3] <= kMaxMaskColumns, "block_sparse_mask may have at most ", kMaxMaskColumns,
+                 " key blocks, got ", shape[3]);
+  tables.mask_ = mask.scalar_type() == at::kBool ? mask : mask.ne(0);
+  return tables;
+}
+
+BlockTables BlockTables::of(const Attention& call, const OptionalTensor& blocks, const OptionalTensor& counts) {
+  return counts ? of_lists(call, blocks.value(), *counts) : of_mask(call, blocks);
+}
+
+BlockTables::Lists BlockTables::lists() const {
+  if (lists_.indices.defined()) return lists_;
+  const auto options = call_.query.options().dtype(at::kInt);
+  const int64_t width = call_.mask_shape()[3];
+  const at::Tensor counts = at::empty({call_.table_rows, call_.q_heads}, options);
+  if (!mask_.defined()) {
+    for (const SampleRun& run : call_.runs) call_.rows_of(run, counts).fill_(run.kv_blocks);
+    return {at::arange(width, options).expand({call_.table_rows, call_.q_heads, width}), counts};
   }
-  return mask.narrow(3, 0, spare).ne(0);
+  const at::Tensor indices = at::empty({call_.table_rows, call_.q_heads, width}, options);
+  for (const SampleRun& run : call_.runs) {
+    const at::Tensor selected = blocks_of(run, mask_), rows = call_.rows_of(run, indices);
+    // The NPU sorts floats on its vector cores, but not integers.
+    const at::Tensor numbers = at::arange(run.kv_blocks, options.dtype(at::kFloat));
+    if (run.kv_blocks < width) rows.fill_(-1);
+    if (run.kv_blocks == 0) call_.rows_of(run, counts).zero_();
+    in_pieces(selected, [&](const auto& piece) {
+      const at::Tensor ranked = std::get<0>(at::sort(at::where(piece(selected), numbers, width)));
+      piece(rows).narrow(3, 0, run.kv_blocks).copy_(ranked.masked_fill_(ranked.eq(width), -1));
+      piece(call_.rows_of(run, counts)).copy_(piece(selected).sum(-1));
+    });
+  }
+  return {indices, counts};
+}
+
+at::Tensor BlockTables::mask() const {
+  if (mask_.defined()) return mask_;
+  auto shape = call_.mask_shape();
+  if (!lists_.indices.defined()) return at::ones(shape, call_.query.options().dtype(at::kBool));
+  // The extra column receives every unused or invalid entry. The NPU scatters into int8 on its vector cores.
+  const int64_t spare = shape[3]++;
+  const at::Tensor mask = at::zeros(shape, call_.query.options().dtype(at::kChar));
+  const at::Tensor positions = at::arange(lists_.indices.size(2), lists_.counts.options());
+  for (const SampleRun& run : call_.runs) {
+    const at::Tensor entries = call_.rows_of(run, lists_.indices), counts = call_.rows_of(run, lists_.counts);
+    const at::Tensor rows = mask.narrow(0, run.first_sample, run.samples);
+    in_pieces(entries, [&](const auto& piece) {
+      const at::Tensor indices = piece(entries), unused = positions.ge(piece(counts).unsqueeze(-1));
+      const at::Tensor skipped = unused.logical_or(indices.lt(0)).logical_or(indices.ge(run.kv_blocks));
+      piece(rows).scatter_(-1, at::where(skipped, spare, indices).to(at::kLong), 1);
+    });
+  }
+  return mask.narrow(3, 0, spare).view(at::kBool);
 }
 
 }  // namespace mindiesd

@@ -1,80 +1,98 @@
-"""Chooses between the Hopper kernel and the Triton kernel, for each run of equal samples."""
+"""CUDA's attention kernels in order of priority. The first that has no objection serves a run of equal samples."""
 
+import importlib.util
 import os
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._native.loader import native
+from .run import Run, copy_engine_can_read
 
 SWITCH = "MINDIESD_CUDA_KERNEL"
 _TILE = 128
 
 
-def copy_engine_can_read(x: Tensor) -> bool:
-    strides = [stride * x.element_size() for size, stride in zip(x.shape[:3], x.stride(), strict=False) if size > 1]
-    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(0 < step < 2**40 and step % 16 == 0 for step in strides)
+class Kernel(NamedTuple):
+    name: str
+    serves: str
+    unavailable: Callable[[torch.device], str | None]  # why it cannot run on a GPU at all
+    refusal: Callable[[Run], str | None]  # why it cannot serve a call
+    launch: Callable[[Run], None] | str  # or the name of a C++ operator, for csrc/cuda/attention.cpp to call
 
 
-def hopper_unavailable(device: torch.device) -> str | None:
+def _hopper_unavailable(device: torch.device) -> str | None:
     if native.hopper_problem:
         return native.hopper_problem
     capability = torch.cuda.get_device_capability(device)
     return None if capability == (9, 0) else "it needs sm_90, and this GPU is sm_{}{}".format(*capability)
 
 
-def _hopper_refusal(query: Tensor, key: Tensor, value: Tensor, block_q: int, block_kv: int) -> str | None:
-    if reason := hopper_unavailable(query.device):
-        return reason
-    if query.dtype == torch.float32 or query.shape[3] not in (64, 128):
-        return f"it needs float16 or bfloat16 and head size 64 or 128, got {query.dtype} and {query.shape[3]}"
-    if block_q % _TILE or block_kv % _TILE:
-        return f"it needs block sizes that are multiples of {_TILE}, got {block_q} and {block_kv}"
-    if not all(map(copy_engine_can_read, (query, key, value))):
+def _hopper_refusal(run: Run) -> str | None:
+    dtype, size = run.query.dtype, run.query.shape[3]
+    if dtype == torch.float32 or size not in (64, 128):
+        return f"it needs float16 or bfloat16 and head size 64 or 128, got {dtype} and {size}"
+    if run.block_q % _TILE or run.block_kv % _TILE:
+        return f"it needs block sizes that are multiples of {_TILE}, got {run.block_q} and {run.block_kv}"
+    if not all(map(copy_engine_can_read, (run.query, run.key, run.value))):
         return "it needs contiguous channels, and addresses and strides that are positive multiples of 16 bytes"
     return None
 
 
-def hopper_beats_sdpa(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """For dense attention without a mask. SDPA keeps short sequences, and training, where its backward is faster."""
-    if not query.is_cuda or query.dtype == torch.float32 or query.shape[3] != 128 or requested_kernel() == "triton":
-        return False
-    trains = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad)
-    return not trains and min(query.shape[2], key.shape[2]) >= 8192 and not hopper_unavailable(query.device)
+def _triton_unavailable(device: torch.device) -> str | None:
+    return None if importlib.util.find_spec("triton") else "Triton is not installed"
 
 
-def requested_kernel() -> str:
-    choice = os.environ.get(SWITCH) or "auto"
-    if choice not in ("auto", "hopper", "triton"):
-        raise RuntimeError(f"{SWITCH} must be auto, hopper or triton, got {choice!r}")
-    return choice
+def _launch_triton(run: Run) -> None:
+    from .kernels.attention import attend_run
+
+    attend_run(run)
 
 
-def _attend_run(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    indices: Tensor,
-    counts: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    block_q: int,
-    block_kv: int,
-    scale: float,
-) -> None:
+HOPPER = Kernel(
+    "hopper",
+    f"float16 and bfloat16, head size 64 or 128, and blocks in multiples of {_TILE}",
+    _hopper_unavailable,
+    _hopper_refusal,
+    "mindiesd_internal::attend_run_hopper",
+)
+KERNELS = (HOPPER, Kernel("triton", "every call", _triton_unavailable, lambda run: None, _launch_triton))
+
+
+def why_not(kernel: Kernel, device: torch.device) -> str | None:
+    """Why the kernel will serve no call on this GPU."""
+    choice, names = os.environ.get(SWITCH) or "auto", ["auto", *(each.name for each in KERNELS)]
+    if choice not in names:
+        raise RuntimeError(f"{SWITCH} must be one of {', '.join(names)}, got {choice!r}")
+    return kernel.unavailable(device) if choice in ("auto", kernel.name) else f"{SWITCH} is {choice}"
+
+
+def describe_kernels(device: torch.device) -> dict[str, str]:
+    reasons = {kernel: why_not(kernel, device) for kernel in KERNELS}
+    return {k.name: f"not used: {reason}" if reason else f"serves {k.serves}" for k, reason in reasons.items()}
+
+
+def choose_kernel(run: Run) -> Kernel:
     # Both kernels count a row's tiles in 32 bits.
-    if indices.shape[3] * (min(block_kv, max(_TILE, 2 * key.shape[2])) // 16 + 1) >= 2**31:
-        raise RuntimeError(f"invalid argument: select_idx is too wide for CUDA, got {indices.shape[3]} entries per row")
-    choice = requested_kernel()
-    refusal = "switched off" if choice == "triton" else _hopper_refusal(query, key, value, block_q, block_kv)
-    if refusal is None:
-        attend: Callable[..., None] = torch.ops.mindiesd_internal.attend_run_hopper.default
-    elif choice == "hopper":
-        raise RuntimeError(f"{SWITCH}=hopper, but that kernel cannot serve this call: {refusal}")
-    else:
-        from .kernels.attention import attend_run as attend
-    attend(query, key, value, indices, counts, out, lse, block_q, block_kv, scale)
+    width = run.indices.shape[3]
+    if width * (min(run.block_kv, max(_TILE, 2 * run.key.shape[2])) // 16 + 1) >= 2**31:
+        raise RuntimeError(f"invalid argument: select_idx is too wide for CUDA, got {width} entries per row")
+    objections = []
+    for kernel in KERNELS:
+        if not (reason := why_not(kernel, run.query.device) or kernel.refusal(run)):
+            return kernel
+        objections.append(f"{kernel.name} cannot serve this call: {reason}")
+    raise RuntimeError("; ".join(objections))
+
+
+def _attend_run(*arguments: Any) -> str:
+    run = Run(*arguments)
+    launch = choose_kernel(run).launch
+    if isinstance(launch, str):
+        return launch
+    launch(run)
+    return ""
 
 
 _library = torch.library.Library("mindiesd_internal", "IMPL")

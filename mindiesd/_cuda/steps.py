@@ -1,55 +1,72 @@
-"""The CUDA forms of the steps, which import Triton at their first call."""
+"""The CUDA forms of the steps around the attention kernel. The modules of `ops` say what each computes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..sparse import compensation, steps
-from ..sparse.geometry import Geometry
-from ..sparse.order import token_order
+from .._torch import without_autocast
+from ..ops import best_blocks as plain_selection
+from ..ops import reorder as plain_order
+from ..ops.means import empty_pools
+from ..ops.tables import count_blocks, pieces
 
+_PAIRS_PER_PIECE = 2**18
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
-def permute_tokens(x: Tensor, token_axis: int, geometry: list[int], restore: bool) -> Tensor:
-    from .kernels.rainfusion import gather_tokens
+def reorder(x: Tensor, source: Tensor, destination: Tensor, tokens_first: bool) -> Tensor:
+    from .kernels.steps import gather_tokens
 
-    order = token_order(Geometry.decode(geometry), x.device)
-    return gather_tokens(x, token_axis, order.destination if restore else order.source, block=128)
-
-
-def permute_and_pool(x: Tensor, token_axis: int, geometry: list[int]) -> tuple[Tensor, Tensor]:
-    from .kernels.rainfusion import gather_tokens
-
-    decoded, means = Geometry.decode(geometry), steps.empty_means(x, token_axis, geometry)
-    return gather_tokens(x, token_axis, token_order(decoded, x.device).source, decoded.block, means), means
+    if source.dim() > 1:  # the kernel takes one order for all heads
+        return plain_order.reorder(x, source, destination, tokens_first)
+    out = plain_order.empty_reordered(x, tokens_first)
+    gather_tokens(x, source, out, block=128)
+    return out
 
 
-def select_blocks(
-    q_means: Tensor, k_means: Tensor, q_geometry: list[int], k_geometry: list[int], scale: float, keep: int
-) -> tuple[Tensor, Tensor]:
-    from .kernels.rainfusion import MAX_KEY_BLOCKS, select_best
+def reorder_and_pool(x: Tensor, source: Tensor, destination: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    from .kernels.steps import gather_tokens
 
-    if k_means.shape[2] > MAX_KEY_BLOCKS:
-        return steps.select_blocks(q_means, k_means, q_geometry, k_geometry, scale, keep)
-    rows, columns = (token_order(Geometry.decode(g), q_means.device).protected for g in (q_geometry, k_geometry))
-    return select_best(steps.block_scores(q_means, k_means, scale), rows, columns, keep)
+    if source.dim() > 1:
+        return plain_order.reorder_and_pool(x, source, destination, block)
+    out, means = plain_order.empty_pooled(x, source, destination, block)
+    gather_tokens(x, source, out, block, means)
+    return out, means
 
 
-def pool_groups(key: Tensor, value: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
-    from .kernels import compensation as kernels
+def best_blocks(
+    q_means: Tensor, k_means: Tensor, q_protected: Tensor, k_protected: Tensor, scale: float, keep: int
+) -> list[Tensor]:
+    """The scores take four bytes a pair, as the lists do, so a third of them exists at a time."""
+    from .kernels.steps import select_best
 
-    pools = compensation.empty_pools(key, value, block)
-    kernels.pool_groups(key, value, block, compensation.GROUP, pools)
+    lists, (batch, _, q_blocks, _) = plain_selection.empty_lists(q_means, k_means), q_means.shape
+    count = min(3, count_blocks(lists[0].numel(), _PAIRS_PER_PIECE))
+    # A piece must be a stretch of the lists: whole samples, or rows of one.
+    for samples in pieces(batch, count):
+        for rows in pieces(q_blocks, count_blocks(count, batch)):
+            with without_autocast():
+                scores = plain_selection.block_scores(q_means[samples, :, rows], k_means[samples], scale)
+            indices, counts = (table.unflatten(0, (batch, q_blocks))[samples, rows] for table in lists)
+            select_best(scores, q_protected[rows], k_protected, keep, indices, counts)
+            del scores
+    return lists
+
+
+def pool_groups(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
+    from .kernels import means
+
+    pools = empty_pools(key, value, block, group)
+    means.pool_groups(key, value, block, group, pools)
     return pools
 
 
-def attend_to_means(*arguments: Any) -> Tensor:
-    from .kernels import compensation as kernels
+def merge_means(*arguments: Any) -> None:
+    from .kernels import means
 
-    return kernels.attend_to_means(*arguments)
+    means.merge_means(*arguments)
 
 
-for _step in (permute_tokens, permute_and_pool, select_blocks, pool_groups, attend_to_means):
+for _step in (reorder, reorder_and_pool, best_blocks, pool_groups, merge_means):
     _library.impl(_step.__name__, _step, "CUDA")

@@ -13,9 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import ops, sparse_attention
-from .._cuda.attention import SWITCH, hopper_unavailable
-from ..sparse.geometry import Clip, Geometry
-from ..sparse.windowed import blocks_to_keep, mask_of
+from .._cuda.attention import HOPPER, SWITCH
+from ..ops.attend import attend
+from ..ops.geometry import Clip, Geometry
+from ..ops.tables import Blocking, BlockTables
+from ..sparse import Request, select_blocks
 from ..testing.attention import RAINFUSION
 from ..testing.record import Record
 from .memory import peak_growth
@@ -51,19 +53,26 @@ def _videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
     yield "720p", Video((21, 45, 80), 40), not on_cpu
 
 
-def _around_the_kernel(qkv: Tensor, video: Video, sparsity: float) -> tuple[Tensor, Tensor]:
-    """All the other steps of sparse_attention. Returns the tables."""
-    geometry = Geometry(qkv.shape[3], BLOCK, True, (Clip(0, *video.grid),))
-    steps, numbers = torch.ops.mindiesd_internal, geometry.encode()
-    means = [steps.permute_and_pool(x, 2, numbers)[1] for x in qkv[:2]]
-    steps.permute_tokens(steps.permute_tokens(qkv[2], 2, numbers, False), 2, numbers, True)
-    return steps.select_blocks(*means, numbers, numbers, 1.0, blocks_to_keep(geometry.blocks, sparsity))
+def _request(video: Video, sparsity: float, method: str = "rainfusion") -> Request:
+    geometry = Geometry(math.prod(video.grid), BLOCK, (Clip(0, *video.grid),))
+    return Request(method, geometry, geometry, sparsity, HEAD_SIZE**-0.5)
 
 
-def _count_kept_work(race: Race, qkv: Tensor, indices: Tensor) -> None:
-    heads, tokens = qkv.shape[2:4]
-    sizes = (tokens - BLOCK * torch.arange(indices.shape[2])).clamp(max=BLOCK).double()
-    pairs = (mask_of(indices.cpu(), 1) * sizes[:, None] * sizes).sum().item()
+def _around_the_kernel(qkv: Tensor, request: Request) -> BlockTables:
+    """All the other steps of sparse_attention."""
+    plan, selection = select_blocks(qkv[0], qkv[1], qkv[2], request)
+    plan.queries.undo(selection.value, tokens_first=False)
+    return selection.tables
+
+
+def _blocking(qkv: Tensor) -> Blocking:
+    return Blocking(qkv[0], qkv[1], (BLOCK, BLOCK))
+
+
+def _count_kept_work(race: Race, qkv: Tensor, tables: BlockTables) -> None:
+    (heads, tokens), mask = qkv.shape[2:4], tables.mask(_blocking(qkv)).cpu()
+    sizes = (tokens - BLOCK * torch.arange(mask.shape[3])).clamp(max=BLOCK).double()
+    pairs = (mask * sizes[:, None] * sizes).sum().item()
     race.flops, race.facts["share kept"] = 4 * HEAD_SIZE * pairs, pairs / (heads * tokens**2)
     if (growth := peak_growth(race.ours, qkv.device)) is not None:
         race.facts["peak memory / Q"] = growth / qkv[0].nbytes
@@ -73,7 +82,9 @@ def _flex(qkv: Tensor, indices: Tensor, counts: Tensor) -> dict[str, Run]:
     """With every block declared full, which skips its mask function."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-    indices, counts = (table.transpose(0, 1)[None].clamp(min=0).int().contiguous() for table in (indices, counts))
+    indices, counts = (
+        table.transpose(0, 1)[None].clamp(0, indices.shape[2]).int().contiguous() for table in (indices, counts)
+    )
     nothing = torch.zeros_like(counts), torch.zeros_like(indices)
     blocks = BlockMask.from_kv_blocks(*nothing, counts, indices, BLOCK, seq_lengths=(qkv.shape[3], qkv.shape[3]))
     compiled: Any = torch.compile(flex_attention, dynamic=False)
@@ -106,17 +117,18 @@ def _has_slow_peers(video: Video, setting: Setting) -> bool:
 
 def _operator_race(record: Record, video: Video, sparsity: float, setting: Setting) -> Race:
     qkv = video.draw(setting)
-    indices, counts = _around_the_kernel(qkv, video, sparsity)
+    tables = _around_the_kernel(qkv, _request(video, sparsity))
+    indices, counts = tables.lists(_blocking(qkv))
     if record is RAINFUSION:
         race = Race(partial(ops.rain_fusion_attention, *qkv, None, None, "BNSD", indices, counts))
     else:
-        mask = mask_of(indices, 1).contiguous()
+        mask = tables.mask(_blocking(qkv))
         race = Race(partial(ops.block_sparse_attention, qkv[0], qkv[1], qkv[2], mask, scale_value=HEAD_SIZE**-0.5))
     if not _has_slow_peers(video, setting):
         race.peers, race.alternatives = _flex(qkv, indices, counts) if setting.can_compile else {}, _dense(qkv)
-    if qkv.is_cuda and not hopper_unavailable(qkv.device):
+    if qkv.is_cuda and not HOPPER.unavailable(qkv.device):
         race.variants["Triton kernel"] = partial(_on_triton, race.ours)
-    _count_kept_work(race, qkv, indices)
+    _count_kept_work(race, qkv, tables)
     return race
 
 
@@ -137,12 +149,14 @@ def _whole(qkv: Tensor, video: Video, sparsity: float, compensate: bool = False)
 
 def _whole_call_race(video: Video, setting: Setting) -> Race:
     qkv = video.draw(setting)
-    steps = partial(_around_the_kernel, qkv, video, 0.8)
+    steps = partial(_around_the_kernel, qkv, _request(video, 0.8))
     tables = steps()
     race = Race(_whole(qkv, video, 0.8), alternatives={} if _has_slow_peers(video, setting) else _dense(qkv))
-    race.variants["the operator alone"] = partial(ops.rain_fusion_attention, *qkv, None, None, "BNSD", *tables)
+    race.variants["the operator alone"] = partial(
+        attend, qkv[0], qkv[1], qkv[2], tables, block=BLOCK, scale=HEAD_SIZE**-0.5
+    )
     race.variants["the other steps alone"] = steps
-    _count_kept_work(race, qkv, tables[0])
+    _count_kept_work(race, qkv, tables)
     return race
 
 

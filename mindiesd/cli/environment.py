@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from .. import __version__
-from .._cuda.attention import hopper_unavailable
+from .._cuda.attention import HOPPER
 from .._native.loader import native
-from ..testing import RECORDS
 
 # By name rather than by prefix where a secret could hide: this is pasted in public.
 _VARIABLES = re.compile(
@@ -23,8 +22,7 @@ _VARIABLES = re.compile(
 
 def aclnn_libraries() -> dict[str, str]:
     """Where each function that an operator calls was found."""
-    names = dict.fromkeys(name for record in RECORDS for name in re.findall(r"aclnn\w+", record.npu))
-    return {name: native.facts.aclnn_library(name) or "not found" for name in names}
+    return {name: native.facts.aclnn_library(name) or "not found" for name in native.facts.aclnn_functions()}
 
 
 def installed_version(package: str) -> str | None:
@@ -66,7 +64,7 @@ def describe(device: torch.device) -> dict[str, Any]:
         facts |= {"instruction set": _instruction_set(), "threads": torch.get_num_threads()}
     elif device.type == "cuda":
         facts |= {"CUDA": torch.version.cuda, "triton": installed_version("triton")}
-        facts["Hopper kernel"] = hopper_unavailable(device) or "available"
+        facts["Hopper kernel"] = HOPPER.unavailable(device) or "available"
     else:
         facts |= {
             "torch_npu": native.target.torch_npu,

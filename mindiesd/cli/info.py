@@ -1,7 +1,6 @@
 """`mindiesd info`."""
 
 import json
-import os
 import platform
 from typing import Any
 
@@ -11,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from .. import __version__
-from .._cuda.attention import SWITCH, hopper_unavailable
+from .._cuda.attention import KERNELS, describe_kernels
 from .._native.loader import native
 from ..testing.accuracy import assert_accurate
 from ..testing.attention import RAINFUSION
@@ -53,17 +52,16 @@ def _npu() -> dict[str, Any]:
 
 def _cuda() -> dict[str, Any]:
     if not torch.cuda.is_available():
-        return {"status": f"unavailable: {'no GPU is visible' if torch.version.cuda else 'torch has no CUDA'}"}
-    if os.environ.get(SWITCH) == "triton":
-        kernel = f"Triton, because {SWITCH}=triton"
-    elif reason := hopper_unavailable(torch.device("cuda", torch.cuda.current_device())):
-        kernel = f"Triton. The Hopper kernel is unavailable: {reason}"
-    else:
-        kernel = "Hopper for float16 and bfloat16, head size 64 or 128 and blocks in multiples of 128; otherwise Triton"
+        status = f"unavailable: {'no GPU is visible' if torch.version.cuda else 'torch has no CUDA'}"
+        return {
+            "status": status,
+            "attention": "\n".join(f"{k.name.capitalize()} would serve {k.serves}" for k in KERNELS),
+        }
+    kernels = describe_kernels(torch.device("cuda", torch.cuda.current_device()))
     return {
         "status": _try_attention("cuda"),
         "device": torch.cuda.get_device_name(),
-        "attention": kernel,
+        "attention": "\n".join(f"{name.capitalize()} {use}" for name, use in kernels.items()),
         "triton": installed_version("triton"),
     }
 

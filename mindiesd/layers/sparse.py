@@ -1,9 +1,8 @@
-"""`sparse_attention`: RainFusion 2.0 from end to end."""
+"""`sparse_attention`, which turns MindIE-SD's keywords into a request for one of the sparse methods."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._arguments import (
@@ -12,16 +11,18 @@ from .._arguments import (
     as_float,
     as_int,
     as_tensor,
+    as_truth,
     autocast_operands,
     check_operands,
     softmax_scale,
     warn_unknown,
 )
 from ..ops.dense import dense_attention
-from ..sparse.geometry import Geometry, clips_from_grid, clips_from_spans
-from ..sparse.windowed import Settings, attend_in_window_order
+from ..sparse import Request, attend_sparsely
 from ..utils import ParametersInvalid
+from .spans import describe_sequences
 
+_SPARSE_TYPES = {"rf_v2": "rainfusion", "rf_v3": "rainfusion"}
 # SGLang always sends these. They tune a quantised precision, which is refused.
 _INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")
 
@@ -99,35 +100,40 @@ def sparse_attention(
     heads = q.shape[3 - token_axis]
     if as_int(head_num, "head_num") not in (1, heads):
         raise ParametersInvalid(f"head_num must be q's head count, {heads}, or the default 1, got {head_num}")
-    scale, compensate = softmax_scale(scale, q), as_flag(compensate, "compensate")
+    scale = softmax_scale(scale, q)
+    q, k, v = (x.transpose(token_axis, 2) for x in (q, k, v))
+    is_causal, compensate = as_truth(is_causal, "is_causal"), as_flag(compensate, "compensate")
     if sparse_type is None:
-        heads_first = [x.transpose(token_axis, 2) for x in (q, k, v)]
-        out = dense_attention(*heads_first, scale=scale, mask=attn_mask, causal_offset=0 if is_causal else None)
+        out = dense_attention(q, k, v, scale=scale, mask=attn_mask, causal_offset=0 if is_causal else None)
         return out.transpose(token_axis, 2)
 
-    if sparse_type not in ("rf_v2", "rf_v3"):
-        raise ParametersInvalid(f"sparse_type {sparse_type!r} is not supported: use 'rf_v2', 'rf_v3' or None")
+    if not isinstance(sparse_type, str) or sparse_type not in _SPARSE_TYPES:
+        names = ", ".join(map(repr, _SPARSE_TYPES))
+        raise ParametersInvalid(f"sparse_type {sparse_type!r} is not supported: use {names} or None")
     if attn_mask is not None or is_causal:
         raise ParametersInvalid(f"attn_mask and is_causal need sparse_type=None, got {sparse_type!r}")
     sparsity = as_float(sparsity, "sparsity")
     if not 0 <= sparsity <= 1:
         raise ParametersInvalid(f"sparsity must be between 0 and 1, got {sparsity}")
-    block, txt_len = as_int(block_size, "block_size", minimum=1), as_int(txt_len, "txt_len")
-    q_tokens, k_tokens = q.shape[token_axis], k.shape[token_axis]
-    if video_spans is None:
-        q_clips = clips_from_grid(q_tokens, txt_len, latent_shape_q, "latent_shape_q")
-        k_shape = latent_shape_q if latent_shape_k is None else latent_shape_k
-        k_clips = clips_from_grid(k_tokens, txt_len, k_shape, "latent_shape_k")
-    elif txt_len or latent_shape_q is not None or latent_shape_k is not None:
-        raise ParametersInvalid("video_spans excludes txt_len, latent_shape_q and latent_shape_k")
-    elif q_tokens != k_tokens:
-        raise ParametersInvalid(f"video_spans needs k to have q's {q_tokens} tokens, got {k_tokens}")
-    else:
-        q_clips = k_clips = clips_from_spans(q_tokens, block, video_spans)
-    if q.numel() == 0:
-        return q.new_empty(q.shape)
-    q_geometry = Geometry(q_tokens, block, bool(protect_first_frame), q_clips)
-    k_geometry = Geometry(k_tokens, block, bool(protect_first_frame), k_clips)
-    settings = Settings(token_axis, q_geometry, k_geometry, scale, inner_precise)
-    permuted = attend_in_window_order(q, k, v, settings, sparsity, compensate)
-    return torch.ops.mindiesd_internal.permute_tokens(permuted, token_axis, q_geometry.encode(), True)
+    queries, keys = describe_sequences(
+        q.shape[2],
+        k.shape[2],
+        block_size=block_size,
+        txt_len=txt_len,
+        latent_shape_q=latent_shape_q,
+        latent_shape_k=latent_shape_k,
+        video_spans=video_spans,
+    )
+    request = Request(
+        _SPARSE_TYPES[sparse_type],
+        queries,
+        keys,
+        sparsity=sparsity,
+        scale=scale,
+        protect_first_frame=as_truth(protect_first_frame, "protect_first_frame"),
+        compensate=compensate,
+        inner_precise=as_int(inner_precise, "inner_precise"),
+    )
+    if q.numel() == 0 or k.numel() == 0:
+        return dense_attention(q, k, v, scale=scale).transpose(token_axis, 2).contiguous()
+    return attend_sparsely(q, k, v, request, tokens_first=token_axis == 1)[0].transpose(token_axis, 2)

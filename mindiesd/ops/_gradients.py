@@ -9,28 +9,33 @@ from torch import Tensor
 
 from .._torch import schema_of, without_autocast
 
-# (all arguments by name, the outputs' gradients) -> gradients by argument name
+# (all arguments by name, the outputs' gradients) -> gradients by argument name. Saved outputs come as "outputs".
 Backward = Callable[[dict[str, Any], Sequence[Tensor]], dict[str, Tensor | None]]
 
 _library = torch.library.Library("mindiesd_autograd", "DEF")
 
 
-def register_backward(op: Any, backward: Backward) -> None:
+def register_backward(op: Any, backward: Backward, saves_outputs: bool = False) -> None:
     schema = schema_of(op)
     names = [argument.name for argument in schema.arguments]
 
     def forward(ctx: Any, *args: Any) -> Any:
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in args))
+        result = op(*args)
+        # Copies, so that callers may change the results in place.
+        outputs = [output.clone() for output in result] if saves_outputs else []
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in args), *outputs)
         ctx.settings = [None if isinstance(value, Tensor) else value for value in args]
-        return op(*args)
+        return result
 
     def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        values = [
-            setting if saved is None else saved for saved, setting in zip(ctx.saved_tensors, ctx.settings, strict=True)
-        ]
+        saved = ctx.saved_tensors
+        values = [setting if tensor is None else tensor for tensor, setting in zip(saved, ctx.settings, strict=False)]
+        arguments = dict(zip(names, values, strict=True))
+        if saves_outputs:
+            arguments["outputs"] = saved[len(names) :]
         # backward() may be called inside an autocast region, and the formulas rely on float32.
         with without_autocast():
-            found = backward(dict(zip(names, values, strict=True)), grads)
+            found = backward(arguments, grads)
         return tuple(found.get(name) for name in names)
 
     twin = schema.name.replace("::", "_")

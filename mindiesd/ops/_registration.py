@@ -8,15 +8,22 @@ import torch
 from torch import Tensor
 
 from .._arguments import cast_if_eligible
-from .._torch import DispatchKey, DispatchKeySet, excluding_keys, has_kernel_for_key, schema_of
+from .._torch import DispatchKey, DispatchKeySet, excluding_keys, has_kernel_for_key, schema_of, without_autocast
 from ._gradients import Backward, register_backward
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "npu": "AutocastPrivateUse1"}
-_libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("mindie", "mindiesd")}
+_libraries = {
+    namespace: torch.library.Library(namespace, "IMPL") for namespace in ("mindie", "mindiesd", "mindiesd_internal")
+}
 
 
 def register(
-    name: str, fake: Callable[..., Any], backward: Backward, autocast_like: str | None = None, float32: bool = False
+    name: str,
+    fake: Callable[..., Any],
+    backward: Backward,
+    autocast_like: str | None = None,
+    float32: bool = False,
+    saves_outputs: bool = False,
 ) -> None:
     """`fake` gives the output shapes.
 
@@ -28,10 +35,32 @@ def register(
             continue
         op = getattr(getattr(torch.ops, namespace), own_name).default
         torch.library.register_fake(op, _on_one_device(op, fake), lib=_libraries[namespace])
-        register_backward(op, backward)
+        register_backward(op, backward, saves_outputs)
         for device_type, key in _AUTOCAST_KEYS.items():
             if autocast_like and has_kernel_for_key(f"aten::{autocast_like}", key):
                 _libraries[namespace].impl(own_name, functools.partial(_autocast, op, device_type, float32), key)
+
+
+def register_step(
+    name: str,
+    plain: Callable[..., Any] | None,
+    fake: Callable[..., Any],
+    backward: Backward | None = None,
+    saves_outputs: bool = False,
+) -> None:
+    """For an internal operator. `plain` is its form in PyTorch, for the devices that bring no kernel of their own."""
+    op, library = getattr(torch.ops.mindiesd_internal, name).default, _libraries["mindiesd_internal"]
+
+    def in_its_own_dtypes(*args: Any) -> Any:
+        assert plain is not None
+        with without_autocast():
+            return plain(*args)
+
+    if plain:
+        library.impl(name, in_its_own_dtypes, "CompositeExplicitAutograd")
+    torch.library.register_fake(op, fake, lib=library)
+    if backward:
+        register_backward(op, backward, saves_outputs)
 
 
 def fake_like_first(x: Tensor, *rest: Any) -> Tensor:

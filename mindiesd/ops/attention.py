@@ -7,33 +7,35 @@ import torch
 from torch import Tensor
 
 from .._arguments import as_choice, as_int, as_ints, as_tensor, call_checked, softmax_scale
-from ._attention_backward import attention_gradients
 from ._registration import register
-
-
-def _fake_rainfusion(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
+from .attend import attention_gradients, empty_result
+from .tables import Blocking, BlockTables
 
 
 def _fake_block_sparse(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    out, lse = _fake_rainfusion(query)
+    out, lse = empty_result(query)
     return out, lse.unsqueeze(-1)
 
 
 def _rainfusion_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
-    names = ("select_idx", "select_num_idx", "blockshape", "actual_seq_qlen", "actual_seq_kvlen", "scale")
-    return attention_gradients(a, grads[0], grads[1], *(a[name] for name in names))
+    tables = BlockTables(a["select_idx"], a["select_num_idx"])
+    blocking = Blocking(a["query"], a["key"], a["blockshape"], a["actual_seq_qlen"], a["actual_seq_kvlen"])
+    return attention_gradients(a, grads, tables, blocking, scale=a["scale"], asked_for_lse=False)
 
 
 def _block_sparse_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
-    names = ("block_shape", "actual_seq_lengths", "actual_seq_lengths_kv", "scale_value")
+    tables = BlockTables(a["block_sparse_mask"])
+    blocking = Blocking(a["query"], a["key"], a["block_shape"], a["actual_seq_lengths"], a["actual_seq_lengths_kv"])
     return attention_gradients(
-        a, grads[0], grads[1][..., 0], a["block_sparse_mask"], None, *(a[name] for name in names)
+        a, grads, tables, blocking, scale=a["scale_value"], asked_for_lse=a["softmax_lse_flag"] == 1
     )
 
 
-register("rainfusionattention", _fake_rainfusion, _rainfusion_backward, "scaled_dot_product_attention")
-register("block_sparse_attention", _fake_block_sparse, _block_sparse_backward, "scaled_dot_product_attention")
+for _name, _fake, _backward in (
+    ("rainfusionattention", empty_result, _rainfusion_backward),
+    ("block_sparse_attention", _fake_block_sparse, _block_sparse_backward),
+):
+    register(_name, _fake, _backward, autocast_like="scaled_dot_product_attention", saves_outputs=True)
 
 
 @overload
@@ -154,17 +156,47 @@ def block_sparse_attention(
     actual_seq_lengths_kv: Sequence[int] | None = None,
     softmax_lse_flag: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """`rain_fusion_attention` from a `[batch, heads, q_blocks, kv_blocks]` mask; None is dense.
+    """Attention in which each block of queries sees only the key blocks that a mask marks for it.
 
-    Also returns the log-sum-exp, with a trailing axis of 1. On the NPU it is NaN unless `softmax_lse_flag` is 1.
+    Args:
+        query: `[batch, heads, tokens, head_size]` (BNSD) or `[tokens, heads, head_size]` (TND), with any strides.
+        key: Laid out as `query`. Its head count divides the query's.
+        value: Shaped as `key`.
+        block_sparse_mask: Booleans or integers, `[batch, heads, query_blocks, key_blocks]`; non-zero attends. In TND
+            the block counts are those of the longest samples. None means dense attention.
+        block_shape: Tokens per query block and per key block.
+        q_input_layout: `"BNSD"` or `"TND"`.
+        kv_input_layout: The same as `q_input_layout`.
+        num_key_value_heads: The head count of `key`. Only checked; 1 skips the check.
+        scale_value: Multiplies the scores. **The default is 1**, as in MindIE-SD; most models need `head_size ** -0.5`.
+        inner_precise: 1 lets the NPU compute the softmax of float16 inputs in float16. Other devices ignore it.
+        actual_seq_lengths: Each sample's own query count, not cumulative. Defaults to one sample in TND, and to
+            no padding in BNSD.
+        actual_seq_lengths_kv: The same for keys.
+        softmax_lse_flag: 1 makes the NPU compute the log-sum-exp, which is otherwise NaN there.
+
+    Returns:
+        A contiguous tensor shaped as `query`, and the float32 log-sum-exp, whose last axis has size 1. Padding rows,
+        and rows with nothing selected, are zero and `-inf`.
+
+    Raises:
+        ParametersInvalid: An argument has the wrong type, shape, dtype, device or value.
     """
     return call_checked(
         torch.ops.mindiesd.block_sparse_attention.default,
-        *(query, key, value, block_sparse_mask, as_ints(block_shape, "block_shape", minimum=1)),
-        *(q_input_layout, kv_input_layout, num_key_value_heads, scale_value, inner_precise),
-        _lengths(actual_seq_lengths, "actual_seq_lengths"),
-        _lengths(actual_seq_lengths_kv, "actual_seq_lengths_kv"),
-        softmax_lse_flag,
+        query,
+        key,
+        value,
+        block_sparse_mask=block_sparse_mask,
+        block_shape=as_ints(block_shape, "block_shape", minimum=1),
+        q_input_layout=q_input_layout,
+        kv_input_layout=kv_input_layout,
+        num_key_value_heads=num_key_value_heads,
+        scale_value=scale_value,
+        inner_precise=inner_precise,
+        actual_seq_lengths=_lengths(actual_seq_lengths, "actual_seq_lengths"),
+        actual_seq_lengths_kv=_lengths(actual_seq_lengths_kv, "actual_seq_lengths_kv"),
+        softmax_lse_flag=softmax_lse_flag,
     )
 
 

@@ -11,9 +11,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from mindiesd._cuda import steps as cuda_steps
-from mindiesd._cuda.kernels import attention, compensation
+from mindiesd._cuda.kernels import attention, means
 from mindiesd._native.builder import find_nvcc
-from mindiesd.sparse.geometry import Clip, Geometry
 from mindiesd.testing.attention_case import AttentionCase
 
 from ..helpers import ROOT, run
@@ -35,7 +34,7 @@ def compiled(request, monkeypatch):
         assert kernels[-1].metadata.shared <= SHARED_MEMORY[request.param]
 
     monkeypatch.setattr(JITFunction, "run", compile_instead)
-    for module in (attention, compensation):
+    for module in (attention, means):
         monkeypatch.setattr(module, "architecture", lambda device: request.param // 10)
     monkeypatch.setenv("MINDIESD_CUDA_KERNEL", "triton")
     return kernels
@@ -51,17 +50,17 @@ def test_triton_attention(dtype, size, compiled):
 
 
 def test_triton_rainfusion_steps(compiled):
-    geometry = Geometry(256, 128, True, (Clip(0, 4, 8, 8),)).encode()
-    _, means = cuda_steps.permute_and_pool(torch.zeros(1, 2, 256, 128).bfloat16(), 2, geometry)
-    cuda_steps.select_blocks(means, means, geometry, geometry, 1.0, 1)
+    order, protected = torch.arange(256), torch.zeros(2, dtype=torch.bool)
+    _, pooled = cuda_steps.reorder_and_pool(torch.zeros(1, 2, 256, 128).bfloat16(), order, order, 128)
+    cuda_steps.best_blocks(pooled, pooled, protected, protected, 1.0, 1)
     assert [bool(kernel.asm["cubin"]) for kernel in compiled] == [True, True]
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 256)], ids=str)
 def test_triton_compensation(dtype, size, compiled):
-    x, kept = torch.zeros(1, 2, 256, size, dtype=dtype), torch.zeros(1, 2, 2, 2, dtype=torch.int8)
-    *means, _ = cuda_steps.pool_groups(x, x, 128)
-    cuda_steps.attend_to_means(x, *means, kept, x, torch.zeros(1, 2, 256), 256, 128, 32, 1.0)
+    x, kept = torch.zeros(1, 2, 256, size, dtype=dtype), torch.zeros(1, 2, 2, 2, dtype=torch.bool)
+    *pooled, _ = cuda_steps.pool_groups(x, x, 128, 32)
+    cuda_steps.merge_means(x, torch.zeros(1, 2, 256), x, kept, *pooled, torch.zeros(1, 2, 8), 128, 32, 1.0)
     assert len(compiled) == 2
     assert dtype == torch.float32 or "mma" in compiled[1].asm["ptx"]
 

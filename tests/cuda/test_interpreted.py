@@ -2,19 +2,19 @@
 
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindiesd._cuda import steps as cuda_steps
-from mindiesd.sparse import steps, windowed
-from mindiesd.sparse.geometry import Clip, Geometry
 from mindiesd.testing import FUSED_LAYERS
 from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
 from mindiesd.testing.record import find_operator
+from mindiesd.testing.steps import STEPS
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
+from ..ops.test_steps import check_step
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
 from .bad_tables import check_bad_entries_are_skipped
 
@@ -33,6 +33,24 @@ SAMPLES = [
 def as_on_cuda(name):
     operator, cuda = find_operator(name), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     return lambda **arguments: operator.redispatch(cuda, **arguments)
+
+
+@pytest.fixture
+def cuda_path():
+    """Sends every step to its CUDA form."""
+
+    class AsOnCuda(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "mindiesd_internal" and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA):
+                with self:
+                    return redispatch(op, args, kwargs)
+            return op(*args, **(kwargs or {}))
+
+    def redispatch(op, args, kwargs):
+        return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **(kwargs or {}))
+
+    with AsOnCuda():
+        yield
 
 
 @pytest.mark.session
@@ -59,17 +77,14 @@ class TestInterpreted:
 
         check_bad_entries_are_skipped(call, "cpu")
 
-    @pytest.mark.parametrize("token_axis", [1, 2])
-    def test_the_fused_steps_match_the_plain_ones(self, token_axis):
-        geometry = Geometry(365, 40, True, (Clip(5, 4, 9, 10),)).encode()
-        x = torch.randn(2, 2, 365, 24, generator=torch.Generator().manual_seed(0)).half().transpose(token_axis, 2)
-        means = steps.permute_and_pool(x, token_axis, geometry)[1]
-        for name, arguments in (
-            ("permute_tokens", (x, token_axis, geometry, True)),
-            ("permute_and_pool", (x, token_axis, geometry)),
-            ("select_blocks", (means, means[:, :1], geometry, geometry, -0.5, 7)),
-        ):
-            torch.testing.assert_close(getattr(cuda_steps, name)(*arguments), getattr(steps, name)(*arguments))
+    @pytest.mark.parametrize("step", [step for step in STEPS if hasattr(cuda_steps, step.name)], ids=lambda s: s.name)
+    def test_step(self, step):
+        check_step(step, "cpu", torch.float16, as_on_cuda(f"mindiesd_internal::{step.name}"))
+
+    @pytest.mark.parametrize(("limit", "value"), [("_PAIRS_PER_PIECE", 1), ("_MAX_KEY_BLOCKS", 4)])
+    def test_large_selections(self, limit, value, monkeypatch):
+        monkeypatch.setattr(f"mindiesd._cuda.{'steps' if value == 1 else 'kernels.steps'}.{limit}", value)
+        self.test_step(next(step for step in STEPS if step.name == "best_blocks"))
 
     @pytest.mark.parametrize(
         ("options", "layout", "dtype"),
@@ -78,8 +93,5 @@ class TestInterpreted:
             ({"latent_shape_q": (1, 8, 18), "latent_shape_k": (1, 9, 250), "block_size": 160}, "BNSD", torch.float16),
         ],
     )
-    def test_compensation(self, options, layout, dtype, monkeypatch):
-        operators = SimpleNamespace(**vars(steps), pool_groups=cuda_steps.pool_groups)
-        operators.attend_to_means = cuda_steps.attend_to_means
-        monkeypatch.setattr(windowed, "_ops", operators)
+    def test_compensation(self, options, layout, dtype, cuda_path):
         check_call(options | {"protect_first_frame": False}, layout, "cpu", dtype)

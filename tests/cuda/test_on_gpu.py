@@ -132,4 +132,4 @@ def test_a_remembered_launch_is_not_reused_for_other_alignments():
 def test_info_names_the_kernel(kernel):
     report = collect()["cuda"]
     assert report["status"] == "works"
-    assert report["attention"].lower().startswith(kernel)
+    assert f"{kernel} serves" in report["attention"].lower()

@@ -5,13 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mindiesd
-from mindiesd.ops._attention_backward import _attention_backward
 from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import to_device
 
-from ..helpers import DTYPES, LargestTensor, check_against_reference
+from ..helpers import DTYPES, check_against_reference, peak_bytes
 
 rainfusion = torch.ops.mindie.rainfusionattention_mindie_sd
 
@@ -134,15 +133,44 @@ def test_an_index_is_judged_by_its_own_sample():
 
 
 def test_backward_memory_is_linear():
-    def largest_tensor(tokens):
+    def peak(tokens):
         arguments = AttentionCase((tokens,), (tokens,), density=1).with_tables(torch.bfloat16)
-        out, lse = rainfusion(**arguments)
-        inputs = [arguments[name] for name in ("query", "key", "value", "select_idx", "select_num_idx", "blockshape")]
-        with LargestTensor() as seen:
-            _attention_backward(out, lse, *inputs, None, None, 0.1)
-        return seen.elements
+        query = arguments["query"].requires_grad_()
+        out, _ = rainfusion(**arguments)
+        return peak_bytes(lambda: torch.autograd.grad(out, query, query))
 
-    assert largest_tensor(2048) == 4 * largest_tensor(512)
+    assert 2 * peak(512) < peak(2048) <= 4 * peak(512)
+
+
+def test_a_result_may_be_changed_in_place_before_the_backward_pass():
+    arguments = AttentionCase().with_tables(torch.float32)
+    query = arguments["query"].requires_grad_()
+    doubled, plain = rainfusion(**arguments)[0].mul_(2), rainfusion(**arguments)[0]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), query) for out in (doubled, 2 * plain)))
+
+
+@pytest.mark.parametrize("operand", ["query", "key", "value", "upstream"])
+def test_a_nan_crosses_no_pair_of_blocks_that_is_dropped(operand, device):
+    """The short last block and the rows of unequal length are padded inside the backward pass."""
+    arguments = AttentionCase().with_mask(torch.float16)
+    arguments["block_sparse_mask"] = torch.tensor([[[1, 1, 0], [1, 1, 0], [0, 0, 1]], torch.eye(3).tolist()])[
+        None
+    ].bool()
+    arguments["upstream"] = torch.ones_like(arguments["query"])
+    for poisoned, clean in ((0, slice(256, None)), (299, slice(0, 256))):
+        given = to_device(arguments, device)
+        given[operand][poisoned] = torch.nan
+        upstream, leaves = given.pop("upstream"), [given[name].requires_grad_() for name in ("query", "key", "value")]
+        out = mindiesd.ops.block_sparse_attention(**given)[0]
+        grads = torch.autograd.grad(out, leaves, upstream)
+        assert all(x[clean].isfinite().all() for x in (out, *grads))
+        assert grads[0][poisoned].isnan().all()
+
+
+def test_a_scale_of_zero_keeps_a_nan(device):
+    arguments = AttentionCase(density=1, scale=0.0).with_tables(torch.float16)
+    arguments["query"][7, 0, 3] = torch.nan
+    assert rainfusion(**to_device(arguments, device))[0].cpu().isnan().any(2).nonzero().tolist() == [[7, 0]]
 
 
 class TestWrapper:

@@ -9,7 +9,7 @@ from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import CASES
 from mindiesd.testing.record import find_operator, to_device
 
-from ..helpers import as_tuple
+from ..helpers import DTYPES, as_tuple
 
 # With these the softmax is one-hot, and its gradient is rounding noise times a huge factor.
 ILL_CONDITIONED = ("large_scores", "huge_scores")
@@ -36,8 +36,8 @@ def gradients(call, arguments, ignored_outputs):
 
 
 @pytest.mark.parametrize(("record", "sample"), SAMPLES)
-def test_gradients(record, sample, device):
-    dtype = torch.float16 if device == "npu" else torch.float32
+def test_gradients(record, sample, device, dtype=None):
+    dtype = dtype or (torch.float16 if device == "npu" else torch.float32)
     arguments, operator = sample.make(dtype), find_operator(record.operators[0])
     ignored = record.nan_on_npu if device == "npu" else ()
     doubled = {n: v.double() if torch.is_tensor(v) and v.is_floating_point() else v for n, v in arguments.items()}
@@ -50,9 +50,17 @@ def test_gradients(record, sample, device):
         assert_accurate(result, expected, rounded, coarsest)
 
 
-@pytest.mark.parametrize("name", ["small_blocks", "uneven_key_block"])
-def test_attention_gradients_for_blocks_that_the_npu_refuses(name):
-    test_gradients(RECORDS[0], next(sample for sample in RECORDS[0].samples if sample.name == name), "cpu")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["small_blocks", "uneven_key_block", "head_size_256"])
+def test_attention_gradients_past_the_npus_limits(name, dtype):
+    test_gradients(RECORDS[0], next(sample for sample in RECORDS[0].samples if sample.name == name), "cpu", dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("record", RECORDS, ids=lambda record: record.name)
+def test_gradients_in_16_bits(record, dtype):
+    for sample in record.samples[:3]:
+        test_gradients(record, sample, "cpu", dtype)
 
 
 def test_a_tensor_passed_twice_and_second_derivatives():

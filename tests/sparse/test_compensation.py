@@ -3,10 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from mindiesd import sparse_attention
-from mindiesd.sparse import compensation
+from mindiesd.ops import means
 from mindiesd.testing.accuracy import assert_accurate
 
-from ..helpers import LargestTensor
 from . import reference
 from .test_sparse_attention import CALLS, operands, tokens_and_clips
 
@@ -74,7 +73,7 @@ def test_it_is_exact_when_each_group_has_one_key(sparsity, device):
 
 @pytest.mark.parametrize("layout", ["BNSD", "BSND"])
 def test_gradients(layout, device, monkeypatch):
-    monkeypatch.setattr(compensation, "_SCORES_PER_STEP", 20000)
+    monkeypatch.setattr(means, "_SCORES_PER_STEP", 20000)
     options = {"sparse_type": "rf_v2", "sparsity": 0.7, "latent_shape_q": (4, 9, 13), "txt_len": 7}
     options |= {"block_size": 45} if layout == "BSND" and device != "npu" else {}
     (q, k, v), axis = uneven_operands(475, 475, torch.float16), layout.index("S")
@@ -97,16 +96,3 @@ def test_compiles_whole(device):
     torch.compiler.reset()
     compiled = torch.compile(sparse_attention, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     check_call(CALLS["text_and_ragged_grid"], layout, device, function=compiled)
-
-
-def test_no_tensor_outgrows_the_operands():
-    q = torch.randn(1, 1, 8192, 8)
-    with LargestTensor() as watcher:
-        sparse_attention(q, q, q, sparse_type="rf_v2", sparsity=0.9, latent_shape_q=(128, 8, 8), compensate=True)
-    assert watcher.elements == q.numel()
-
-
-def test_the_cpu_kernel_checks_its_shapes():
-    x, kept, lse = torch.zeros(1, 2, 256, 8), torch.zeros(1, 2, 2, 2, dtype=torch.int8), torch.zeros(1, 2, 256)
-    with pytest.raises(RuntimeError, match="sizes"):
-        torch.ops.mindiesd_internal.attend_to_means(x, x[:, :, :7], x[:, :, :7], kept, x, lse, 256, 128, 32, 1.0)

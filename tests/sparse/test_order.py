@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindiesd.sparse.geometry import Clip, Geometry
-from mindiesd.sparse.order import token_order
-from mindiesd.sparse.windowed import blocks_to_keep
+from mindiesd.ops import windows
+from mindiesd.ops.geometry import Clip, Geometry
+from mindiesd.sparse.request import how_many_to_keep
 
 from . import reference
 
@@ -13,7 +13,9 @@ CPU = torch.device("cpu")
 
 
 def order_of(tokens, *clips, block=128, protect_first_frame=True, device=CPU):
-    return token_order(Geometry(tokens, block, protect_first_frame, tuple(Clip(*clip) for clip in clips)), device)
+    return windows.window_order(
+        Geometry(tokens, block, tuple(Clip(*clip) for clip in clips)), protect_first_frame, device
+    )
 
 
 def test_known_orders():
@@ -53,11 +55,14 @@ def test_any_geometry(device, grids, gap, block, protect):
     assert order.source.cpu()[order.destination.cpu()].tolist() == list(range(tokens))
 
 
-def test_the_order_is_computed_once(device):
-    first, second = (order_of(200, (8, 3, 8, 8), device=torch.device(device)) for _ in range(2))
-    assert first is second
+def test_the_order_is_computed_once_and_is_safe_from_its_callers(device, monkeypatch):
+    first = order_of(200, (8, 3, 8, 8), device=torch.device(device))
+    expected = first.source.tolist()
+    first.source.zero_()
+    monkeypatch.delattr(windows, "_compute")
+    assert order_of(200, (8, 3, 8, 8), device=torch.device(device)).source.tolist() == expected
 
 
 @pytest.mark.parametrize(("blocks", "sparsity", "kept"), [(10, 0.7, 3), (100, 0.7, 30), (256, 0.8, 52), (9, 1.0, 1)])
 def test_blocks_to_keep(blocks, sparsity, kept):
-    assert blocks_to_keep(blocks, sparsity) == kept
+    assert how_many_to_keep(blocks, sparsity) == kept

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from mindiesd import ParametersInvalid, sparse_attention
-from mindiesd.sparse.geometry import Clip, Geometry
+from mindiesd.ops.best_blocks import best_blocks
+from mindiesd.ops.tables import Blocking
 from mindiesd.testing.accuracy import assert_accurate
 
+from ..helpers import peak_bytes
 from . import reference
 
 SPANS = [{"start": 50, "latent_shape": [3, 9, 16]}, {"start": 600, "latent_shape": [4, 8, 10]}]
@@ -81,11 +83,34 @@ def test_autocast_does_not_change_the_selection():
 
 @pytest.mark.parametrize("score", [0.0, torch.nan])
 def test_tied_scores_have_exactly_k_winners(score, device):
-    geometry = Geometry(1280, 128, False, (Clip(0, 10, 8, 16),)).encode()
-    means = torch.full((1, 2, 10, 16), score, device=device)
-    indices, counts = torch.ops.mindiesd_internal.select_blocks(means, means, geometry, geometry, 1.0, 3)
+    means, none = torch.full((1, 2, 10, 16), score, device=device), torch.zeros(10, dtype=torch.bool, device=device)
+    indices, counts = best_blocks(means, means, none, none, scale=1.0, keep=3).lists(Blocking(means, means, (1, 1)))
     assert counts.eq(3).all()
     assert indices[..., :3].diff().gt(0).all()
+
+
+@pytest.mark.parametrize("compensate", [False, True])
+def test_memory_is_a_few_copies_of_the_operands(compensate):
+    q = torch.randn(1, 8, 4096, 32)
+    options = {"sparse_type": "rf_v2", "sparsity": 0.9, "latent_shape_q": (64, 8, 8), "compensate": compensate}
+    assert 4 * q.nbytes < peak_bytes(lambda: sparse_attention(q, q, q, **options)) < 5 * q.nbytes
+
+
+@pytest.mark.parametrize("sparsity", [0.5, 0.9])
+def test_a_pair_of_blocks_takes_at_most_six_bytes(sparsity):
+    q = torch.randn(1, 2, 1024, 1)
+    options = {"sparse_type": "rf_v2", "sparsity": sparsity, "latent_shape_q": (16, 8, 8), "block_size": 1}
+    assert 4 < peak_bytes(lambda: sparse_attention(q, q, q, **options)) / (2 * 1024**2) <= 6
+
+
+@pytest.mark.parametrize(
+    ("shape", "block", "message"),
+    [((1, 64, 2**28, 16), 128, "elements in q"), ((1, 1, 2**21, 1), 1, "key blocks"), ((1, 8, 2**23, 1), 128, "pairs")],
+)
+def test_absurd_sizes_are_refused_before_anything_is_allocated(shape, block, message):
+    q = torch.zeros(1).expand(shape)
+    with pytest.raises(ParametersInvalid, match=f"{message}.* at most"):
+        sparse_attention(q, q, q, sparse_type="rf_v2", latent_shape_q=(1, 1, shape[2]), block_size=block)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -126,9 +151,29 @@ def test_gradients(device):
         assert_accurate(*results)
 
 
-def test_an_empty_batch():
-    q = torch.zeros(0, 2, 64, 8)
-    assert sparse_attention(q, q, q, sparse_type="rf_v2", latent_shape_q=(1, 8, 8)).shape == q.shape
+def test_an_empty_batch_has_a_result_and_gradients():
+    leaves = [torch.zeros(0, 2, 64, 8, requires_grad=True) for _ in range(3)]
+    out = sparse_attention(*leaves, sparse_type="rf_v2", latent_shape_q=(1, 8, 8))
+    assert [x.shape for x in (out, *torch.autograd.grad(out.sum(), leaves))] == [leaves[0].shape] * 4
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:1, :1].expand(2, 2, -1, -1),
+        lambda x: x.as_strided(x.shape, (5, 3, 1, 1)),
+        lambda x: x.as_strided(x.shape, (96, 48, 48, 1), 7),
+        lambda x: x[..., :1].expand(x.shape),
+        lambda x: x.mT.contiguous().mT,
+    ],
+    ids=["expanded", "overlapping", "overlapping_rows", "one_channel", "channels_first"],
+)
+def test_any_view_gives_the_result_of_its_copy(view, device):
+    x, options = (
+        view(operands(1, 384)[1].to(device)),
+        {"sparse_type": "rf_v2", "latent_shape_q": (6, 8, 8), "sparsity": 0.7},
+    )
+    assert torch.equal(sparse_attention(x, x, x, **options), sparse_attention(*[x.contiguous()] * 3, **options))
 
 
 @pytest.mark.filterwarnings("error")
@@ -147,6 +192,8 @@ def spans(*starts_and_shapes):
     [
         ({"sparse_type": "ada_bsa"}, "'ada_bsa' is not supported"),
         ({"compensate": "yes"}, "compensate must be a bool"),
+        ({"protect_first_frame": "False"}, "protect_first_frame must be a bool"),
+        ({"is_causal": "False", "sparse_type": None}, "is_causal must be a bool"),
         ({"precision": "fp8"}, "precision .* got 'fp8'"),
         ({"precision": "mix"}, "precision .* got 'mix'"),
         ({"input_layout": "TND"}, "input_layout"),

@@ -86,7 +86,6 @@ class FlashAttention {
   static void pack_queries(const QueryTile& tile, Word* packed) {
     const int depth = words(tile.head_dim);
     const uint32_t flip = tile.scale >= 0 ? 0 : kPerWord == 1 ? 0x80000000 : 0x80008000;
-    const uint32_t kept = tile.scale == 0 ? 0 : 0xffffffff;
     Word tokens[kLanes][kMaxHeadDim] = {};
     for (int first = 0; first < round_up(tile.queries, kWidth); first += kLanes) {
       for (int i = 0; i < kLanes; ++i) {
@@ -95,7 +94,7 @@ class FlashAttention {
       Word* columns = packed + first / kWidth * depth * kWidth + first % kWidth;
       for (int d = 0; d < depth; d += kLanes) {
         Vec square[kLanes];
-        for (int i = 0; i < kLanes; ++i) square[i] = cast_bits<Vec>((read<Bits>(tokens[i] + d) ^ flip) & kept);
+        for (int i = 0; i < kLanes; ++i) square[i] = cast_bits<Vec>(read<Bits>(tokens[i] + d) ^ flip);
         transpose(square);
         for (int i = 0; i < smaller(kLanes, depth - d); ++i) write(columns + (d + i) * kWidth, square[i]);
       }
@@ -134,22 +133,19 @@ class FlashAttention {
     }
   }
 
-  // A scale of zero has gone into the queries instead.
-  static float scale_of(const QueryTile& tile) { return tile.scale == 0 ? 1 : __builtin_fabsf(tile.scale); }
+  // A scale of zero goes into the scores instead, and so does one so small that a bias over it would overflow.
+  static bool is_tiny(float scale) { return __builtin_fabsf(scale) < 1e-20f; }
+  static float scale_of(const QueryTile& tile) { return is_tiny(tile.scale) ? 1 : __builtin_fabsf(tile.scale); }
+
+  static void scale_scores(Vec* scores, int keys, float scale) {
+    for (int i = 0; i < keys * kVecs; ++i) scores[i] *= __builtin_fabsf(scale);
+  }
 
   static void add_bias(Vec* scores, const KeyTile& keys, float scale) {
     for (int key = 0; key < keys.keys; ++key) {
       const Vec bias = splat(keys.bias[key] / scale);
       for (int v = 0; v < kVecs; ++v) scores[key * kVecs + v] += bias;
     }
-  }
-
-  static void merge_earlier(const QueryTile& tile, int q, float lse, float* token) {
-    const float earlier_lse = static_cast<const float*>(tile.earlier_lse.data)[q * tile.earlier_lse.stride];
-    const float own = 1 / (1 + __builtin_expf(earlier_lse - lse));
-    float earlier[kMaxHeadDim];
-    convert_row(earlier, row_of(tile.earlier, q), tile.head_dim);
-    for (int d = 0; d < tile.head_dim; ++d) token[d] = own * token[d] + (1 - own) * earlier[d];
   }
 
   static void write_results(const QueryTile& tile, const Vec* outputs, const Softmax* states) {
@@ -166,8 +162,7 @@ class FlashAttention {
         for (int i = 0; i < kLanes; ++i) store(tokens[i] + d, square[i]);
       }
       for (int i = 0, q = first; i < kLanes && q < tile.queries; ++i, ++q) {
-        const float lse = tile.lse[q * tile.lse_stride] = top[i] * scale_of(tile) + __builtin_logf(sum[i]);
-        if (tile.earlier.data) merge_earlier(tile, q, lse, tokens[i]);
+        tile.lse[q * tile.lse_stride] = top[i] * scale_of(tile) + __builtin_logf(sum[i]);
         convert_row(row_of(tile.out, q), tokens[i], dim);
       }
     }
@@ -191,7 +186,6 @@ class FlashAttention {
     for (int q = 0; q < tile.queries; ++q) {  // scattered rows would each stall write_results
       for (int d = 0; d < dim; d += kBufferAlignment / sizeof(T)) {
         __builtin_prefetch(row_of(tile.out, q) + d, /*for writing*/ 1, /*into L2*/ 2);
-        if (tile.earlier.data) __builtin_prefetch(row_of(tile.earlier, q) + d, 0, 2);
       }
     }
 
@@ -201,6 +195,7 @@ class FlashAttention {
       for (int panel = 0; panel < panels; ++panel) {
         Vec keep[kVecs];
         Product::multiply(keys, queries + panel * query_vecs, next->keys, words(dim), scores, nullptr, unit);
+        if (is_tiny(tile.scale)) scale_scores(scores, next->keys, tile.scale);
         if (next->bias) add_bias(scores, *next, scale_of(tile));
         weigh(scores, next->keys, to_log2, states[panel], keep);
         Product::multiply(values, reinterpret_cast<const Bits*>(scores), dim, words(next->keys),

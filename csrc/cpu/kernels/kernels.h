@@ -33,7 +33,6 @@ struct QueryTile {
   int64_t lse_stride;
   int queries, head_dim;
   float scale;
-  Rows earlier{}, earlier_lse{};  // if given, the attention over other keys, to be merged into `out`
 };
 
 // c[m][n] (+)= a[m][k] * b[k / 2][n][2] in bfloat16, every operand dense: a matrix unit, lent by the caller.

@@ -1,4 +1,4 @@
-// Hands tensors to the Hopper kernel. mindiesd/ops/_cuda_attention.py decides which calls it can serve.
+// Hands tensors to the Hopper kernel. mindiesd/_cuda/attention.py decides which calls it can serve.
 #include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAStream.h>
 #include <torch/library.h>

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..attention import copy_engine_can_read
+from ..run import Run, copy_engine_can_read
 from .attention_kernel import attend
 from .schedule import long_rows_first
 
@@ -45,18 +45,8 @@ def _tensor_map(x: Tensor, keys: int, channels: int) -> TensorDescriptor:
     return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, 1, keys, channels])
 
 
-def attend_run(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    indices: Tensor,
-    counts: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    block_q: int,
-    block_kv: int,
-    scale: float,
-) -> None:
+def attend_run(run: Run) -> None:
+    query, key, value, indices, counts, out, lse, block_q, block_kv, scale = run
     _, heads, q_len, size = query.shape
     kv_len, channels, major = key.shape[2], _fitting(size, 256), architecture(query.device)
     # A block longer than the sample is the whole sample. Powers of two keep the compiled variants few.

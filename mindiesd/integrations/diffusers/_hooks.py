@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import as_tensor
+from ..._torch import autograd_engine
 from ...utils import ParametersInvalid
 from ._layout import Layout
 from ._models import Model
@@ -75,7 +76,7 @@ class ForwardHooks:
 
     def _resume(self, layout: Layout | None, gradient: Tensor) -> None:
         self.state.running, self.state.layout = True, layout
-        torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+        autograd_engine.queue_callback(self._finish)
 
     def _finish(self) -> None:
         self.state.running, self.state.layout = False, None

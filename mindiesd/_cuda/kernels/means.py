@@ -1,4 +1,4 @@
-"""The two steps of mindiesd.rainfusion.compensation, each in one launch."""
+"""The two forward steps of mindiesd.ops.means, each in one launch."""
 
 import torch
 import triton
@@ -58,26 +58,25 @@ def pool_groups(key: Tensor, value: Tensor, block: int, group: int, pools: tuple
         )
 
 
-@triton.jit(do_not_specialize=["heads", "heads_per_key", "tokens", "key_tokens", "groups", "q_blocks"])
+@triton.jit(do_not_specialize=["heads", "heads_per_key", "tokens", "groups", "q_blocks"])
 def _attend(
     query: tl.tensor,
     key_means: tl.tensor,
     value_means: tl.tensor,
     kept: tl.tensor,
-    sparse: tl.tensor,
-    sparse_lse: tl.tensor,
+    biases: tl.tensor,
     out: tl.tensor,
+    sparse_lse: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
     kept_strides: tl.tuple,
-    sparse_strides: tl.tuple,
-    lse_strides: tl.tuple,
+    bias_strides: tl.tuple,
     out_strides: tl.tuple,
+    lse_strides: tl.tuple,
     heads: tl.int32,
     heads_per_key: tl.int32,
     tokens: tl.int32,
-    key_tokens: tl.int32,
     groups: tl.int32,
     q_blocks: tl.int32,
     scale: tl.float32,
@@ -97,7 +96,8 @@ def _attend(
     queries = (_head_of(query, query_strides, sample, head), query_strides[2], query_strides[3])
     keys = (_head_of(key_means, key_strides, sample, head // heads_per_key), key_strides[2], key_strides[3])
     values = (_head_of(value_means, value_strides, sample, head // heads_per_key), value_strides[2], value_strides[3])
-    earlier = (_head_of(sparse, sparse_strides, sample, head), sparse_strides[2], sparse_strides[3])
+    earlier = (_head_of(out, out_strides, sample, head), out_strides[2], out_strides[3])
+    bias_row = _head_of(biases, bias_strides, sample, head // heads_per_key)
     kept_row = _head_of(kept, kept_strides, sample, head) + q_block.to(tl.int64) * kept_strides[2]
 
     # The softmax goes on from the sparse result, which enters as one key of weight 1.
@@ -108,9 +108,10 @@ def _attend(
     for start in range(0, groups, TILE_K):
         members = start + tl.arange(0, TILE_K)
         blocks, real = members // PER_BLOCK, members < groups
-        sizes = tl.minimum(tl.minimum(key_tokens - blocks * BLOCK, BLOCK) - members % PER_BLOCK * GROUP, GROUP)
         is_exact = tl.load(kept_row + blocks.to(tl.int64) * kept_strides[3], real, other=1) != 0
-        bias = tl.where(is_exact, float("-inf"), tl.log2(tl.maximum(sizes, 1).to(tl.float32)))
+        bias = tl.where(
+            is_exact, float("-inf"), tl.load(bias_row + members * bias_strides[2], real, other=0.0) * _LOG2_E
+        )
         scores = _dot(q, _load_rows(keys, members, real, DIM, TILE_D).T, None) * (scale * _LOG2_E) + bias[None, :]
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, remains = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -118,31 +119,33 @@ def _attend(
         v = _load_rows(values, members, real, DIM, TILE_D)
         mixed = _dot(weights.to(v.dtype), v, mixed * remains[:, None])
 
+    tl.debug_barrier()  # the results replace what other threads of this program have read
+    tl.store(lse, (top + tl.log2(total)) / _LOG2_E, present)
     channels = tl.arange(0, TILE_D).to(tl.int64)[None, :]
     target = _head_of(out, out_strides, sample, head) + rows.to(tl.int64)[:, None] * out_strides[2]
     tl.store(target + channels * out_strides[3], mixed * (1 / total)[:, None], present[:, None] & (channels < DIM))
 
 
-def attend_to_means(
+def merge_means(
+    out: Tensor,
+    lse: Tensor,
     query: Tensor,
+    kept: Tensor,
     key_means: Tensor,
     value_means: Tensor,
-    kept: Tensor,
-    sparse: Tensor,
-    sparse_lse: Tensor,
-    key_tokens: int,
+    bias: Tensor,
     block: int,
     group: int,
     scale: float,
-) -> Tensor:
+) -> None:
     _, heads, tokens, size = query.shape
-    channels, out = _fitting(size, 256), torch.empty_like(sparse)
+    channels = _fitting(size, 256)
     tiling = choose_tiling(architecture(query.device), query.element_size(), channels)
-    tile_q, tensors = _fitting(block, tiling.queries), (query, key_means, value_means, kept, sparse, sparse_lse, out)
+    tile_q, tensors = _fitting(block, tiling.queries), (query, key_means, value_means, kept, bias, out, lse)
     with torch.cuda.device_of(query):
         _attend[(kept.shape[:3].numel() * triton.cdiv(block, tile_q),)](
             *(*tensors, *(x.stride() for x in tensors)),
-            *(heads, heads // key_means.shape[1], tokens, key_tokens, key_means.shape[2], kept.shape[2], scale),
+            *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
             BLOCK=block,
             GROUP=group,
             DIM=size,
@@ -152,4 +155,3 @@ def attend_to_means(
             num_warps=8 if tile_q == 128 else tiling.warps,  # the bias leaves four too few registers
             num_stages=tiling.stages,
         )
-    return out

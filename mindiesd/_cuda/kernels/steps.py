@@ -1,11 +1,11 @@
-"""The steps of mindiesd.rainfusion.steps, each in one pass over memory."""
+"""Reordering tokens and selecting the best blocks, each in one pass over memory."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-MAX_KEY_BLOCKS = 16384  # a row of scores must fit one program's registers
+_MAX_KEY_BLOCKS = 16384  # a row of scores must fit one program's registers
 _ROWS = 32
 
 
@@ -44,22 +44,19 @@ def _gather(
         tl.store(means, tl.sum(sums, 0, keep_dims=True) / size, channels < DIM)
 
 
-def gather_tokens(x: Tensor, token_axis: int, source: Tensor, block: int, means: Tensor | None = None) -> Tensor:
-    """`x.index_select(token_axis, source)`. Fills `means`, if given, with the mean of each block of the result."""
-    out = x.new_empty(x.shape)
-    heads_first = x.transpose(token_axis, 2)
-    batch, heads, tokens, size = heads_first.shape
+def gather_tokens(x: Tensor, source: Tensor, out: Tensor, block: int, means: Tensor | None = None) -> None:
+    """`out = x.index_select(2, source)`. Fills `means`, if given, with the mean of each block of the result."""
+    batch, heads, tokens, size = x.shape
     blocks = triton.cdiv(tokens, block)
     with torch.cuda.device_of(x):
         _gather[(batch * heads * blocks,)](
-            *(x, out, means, source, heads_first.stride(), out.transpose(token_axis, 2).stride()),
+            *(x, out, means, source, x.stride(), out.stride()),
             *(heads, tokens, blocks),
             BLOCK=block,
             DIM=size,
             ROWS=_ROWS,
             TILE_D=triton.next_power_of_2(size),
         )
-    return out
 
 
 @triton.jit(do_not_specialize=["heads", "q_blocks", "k_blocks", "keep"])
@@ -99,10 +96,16 @@ def _select(
     tl.store(counts + row, count)
 
 
-def select_best(scores: Tensor, q_protected: Tensor, k_protected: Tensor, keep: int) -> tuple[Tensor, Tensor]:
-    batch, heads, q_blocks, k_blocks = scores.shape
-    indices = scores.new_empty((batch * q_blocks, heads, k_blocks), dtype=torch.int64)
-    counts = indices.new_empty(indices.shape[:2])
+def select_best(
+    scores: Tensor, q_protected: Tensor, k_protected: Tensor, keep: int, indices: Tensor, counts: Tensor
+) -> None:
+    """Fills contiguous `indices`, `[batch, q_blocks, heads, k_blocks]`, and `counts`."""
+    _, heads, q_blocks, k_blocks = scores.shape
+    if k_blocks > _MAX_KEY_BLOCKS:
+        kept = (k_protected | q_protected[:, None]).expand(scores.shape).scatter(3, scores.topk(keep).indices, True)
+        indices.copy_(kept.sort(descending=True, stable=True).indices.transpose(1, 2))
+        counts.copy_(kept.sum(3).transpose(1, 2))
+        return
     width = max(32, triton.next_power_of_2(k_blocks))
     with torch.cuda.device_of(scores):
         _select[(counts.numel(),)](
@@ -110,4 +113,3 @@ def select_best(scores: Tensor, q_protected: Tensor, k_protected: Tensor, keep: 
             WIDTH=width,
             num_warps=max(1, width // 1024),
         )
-    return indices, counts

@@ -1,0 +1,82 @@
+"""`attend`, the operator behind every sparse method, and the gradient that it shares with the public ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import attend_backward  # noqa: F401  (registers the operator)
+from ._registration import register_step
+from .means import GROUP, Means
+from .tables import Blocking, BlockTables
+
+_ops = torch.ops.mindiesd_internal
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tables: BlockTables,
+    *,
+    block: int,
+    scale: float,
+    means: Means | None = None,
+    inner_precise: int = 0,
+    wants_lse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Attends exactly to the blocks in `tables`, and through `means`, if given, to all the others. Tensors are BNSD.
+
+    Returns the result and its log-sum-exp, which a device may leave NaN unless `wants_lse` is set or there are means.
+    """
+    keys, values, bias = means or (None, None, None)
+    return _ops.attend(query, key, value, *tables, keys, values, bias, block, GROUP, scale, inner_precise, wants_lse)
+
+
+def empty_result(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
+
+
+def attention_gradients(
+    arguments: dict[str, Any],
+    grads: Sequence[Tensor],
+    tables: BlockTables,
+    blocking: Blocking,
+    *,
+    scale: float,
+    asked_for_lse: bool,
+) -> dict[str, Tensor | None]:
+    """For any operator that has `query`, `key` and `value`, and saves its outputs."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("block-sparse attention has no second derivative, so create_graph=True is not supported")
+    (out, lse), (grad_out, grad_lse), names = arguments["outputs"], grads, ("query", "key", "value")
+    found = _ops.attend_backward(
+        grad_out=grad_out,
+        grad_lse=grad_lse.reshape(out.shape[:-1]),
+        **{name: arguments[name] for name in names},
+        out=out,
+        lse=lse.reshape(out.shape[:-1]),
+        **tables._asdict(),
+        block_shape=blocking.block_shape,
+        q_lens=blocking.q_lens,
+        kv_lens=blocking.kv_lens,
+        scale=scale,
+        asked_for_lse=asked_for_lse,
+    )
+    return dict(zip(names, found, strict=True))
+
+
+def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    """The saved log-sum-exp covers the means too, so the two kinds of key can be differentiated apart."""
+    tables, has_means = BlockTables(a["blocks"], a["counts"]), a["key_means"] is not None
+    blocking = Blocking(a["query"], a["key"], (a["block"], a["block"]))
+    found = attention_gradients(a, grads, tables, blocking, scale=a["scale"], asked_for_lse=a["wants_lse"] or has_means)
+    if has_means:
+        names = ("query", "key", "blocks", "counts", "key_means", "value_means", "bias", "block", "group", "scale")
+        more, *of_means = _ops.means_backward(*grads, *a["outputs"], **{name: a[name] for name in names})
+        found |= zip(("query", "key_means", "value_means", "bias"), (found["query"] + more, *of_means), strict=True)
+    return found
+
+
+register_step("attend", None, empty_result, _backward, saves_outputs=True)

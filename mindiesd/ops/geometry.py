@@ -1,0 +1,35 @@
+"""Where the video tokens lie in a sequence."""
+
+from typing import NamedTuple
+
+from .tables import count_blocks
+
+MAX_TOKENS = 2**30
+
+
+class Clip(NamedTuple):
+    start: int
+    frames: int
+    height: int
+    width: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.frames * self.height * self.width
+
+
+class Geometry(NamedTuple):
+    """Tokens outside the clips are context, such as text."""
+
+    tokens: int
+    block: int
+    clips: tuple[Clip, ...]
+
+    @property
+    def blocks(self) -> int:
+        return count_blocks(self.tokens, self.block)
+
+
+def filler_after(clip: Clip, block: int) -> int:
+    """The context tokens that complete the clip's last block, so that the next clip starts on a boundary."""
+    return (clip.start - clip.stop) % block

@@ -1,0 +1,100 @@
+"""RainFusion's token order: 8x8 windows within each frame, and context tokens last."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._registration import register_step
+from .geometry import Clip, Geometry, filler_after
+from .reorder import TokenOrder, inverse_of
+from .tables import count_blocks
+
+WINDOW = 8
+
+
+def window_order(geometry: Geometry, protect_first_frame: bool, device: torch.device) -> TokenOrder:
+    """It is an operator, which keeps its cache out of torch.compile's sight."""
+    clips = geometry.clips
+    orders, protected = torch.ops.mindiesd_internal.window_order(
+        tokens=geometry.tokens,
+        starts=[clip.start for clip in clips],
+        frames=[clip.frames for clip in clips],
+        heights=[clip.height for clip in clips],
+        widths=[clip.width for clip in clips],
+        block=geometry.block,
+        protect_first_frame=protect_first_frame,
+        device=device,
+    )
+    return TokenOrder(orders[0], orders[1], protected)
+
+
+def _clip_order(clip: Clip, device: torch.device) -> Tensor:
+    frames = torch.arange(clip.start, clip.stop, device=device).view(clip.frames, clip.height, clip.width)
+    rows, columns = clip.height // WINDOW, clip.width // WINDOW
+    height, width = rows * WINDOW, columns * WINDOW
+    windows = frames[:, :height, :width].reshape(clip.frames, rows, WINDOW, columns, WINDOW).transpose(2, 3)
+    parts = (windows, frames[:, height:], frames[:, :height, width:])
+    order = torch.cat([part.flatten(1) for part in parts], dim=1)
+    if (height, width) != (clip.height, clip.width):
+        order[0] = frames[0].flatten()
+    return order.flatten()
+
+
+def _compute(geometry: Geometry, protect_first_frame: bool, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Works on the device, because a copy from the host would synchronise."""
+    tokens, block, clips = geometry
+    positions = torch.arange(tokens, device=device)
+    gaps = zip([0, *(clip.stop for clip in clips)], [*(clip.start for clip in clips), tokens], strict=True)
+    context = torch.cat([positions[start:stop] for start, stop in gaps])
+    protected = torch.zeros(geometry.blocks, dtype=torch.bool, device=device)
+    pieces, placed = [], 0
+    for clip in clips:
+        if protect_first_frame:
+            protected[placed // block :][: count_blocks(clip.height * clip.width, block)].fill_(True)
+        placed += clip.stop - clip.start
+        taken = len(context) if clip is clips[-1] else filler_after(clip, block)
+        if taken:
+            protected[placed // block : count_blocks(placed + taken, block)].fill_(True)
+        pieces += [_clip_order(clip, device), context[:taken]]
+        context, placed = context[taken:], placed + taken
+    source = torch.cat(pieces)
+    return torch.stack([source, inverse_of(source)]), protected
+
+
+@functools.lru_cache(maxsize=64)
+def _cached(
+    geometry: Geometry, protect_first_frame: bool, device: torch.device, stream: int | None
+) -> tuple[Tensor, Tensor]:
+    return _compute(geometry, protect_first_frame, device)
+
+
+def _window_order(
+    tokens: int,
+    starts: list[int],
+    frames: list[int],
+    heights: list[int],
+    widths: list[int],
+    block: int,
+    protect_first_frame: bool,
+    device: torch.device,
+) -> tuple[Tensor, ...]:
+    """Computed once per geometry and stream. It returns copies, because a compiled graph may reuse their memory."""
+    geometry, stream = Geometry(tokens, block, tuple(map(Clip, starts, frames, heights, widths))), None
+    if device.type not in ("cpu", "meta"):
+        runtime = torch.get_device_module(device)
+        # A captured graph must own what it reads, and fills it only when replayed.
+        if runtime.is_current_stream_capturing():
+            return _compute(geometry, protect_first_frame, device)
+        stream = runtime.current_stream(device).stream_id
+    return tuple(x.clone() for x in _cached(geometry, protect_first_frame, device, stream))
+
+
+def _fake(tokens: int, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, block, _, device = arguments
+    orders = torch.empty(2, tokens, dtype=torch.int64, device=device)
+    return orders, orders.new_empty(count_blocks(tokens, block), dtype=torch.bool)
+
+
+register_step("window_order", _window_order, _fake)

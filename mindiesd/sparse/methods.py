@@ -1,0 +1,67 @@
+"""The table of methods, and the path that they share: plan, select, attend. Tensors are BNSD views."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ops.attend import attend
+from ..ops.geometry import MAX_TOKENS
+from ..ops.tables import BlockTables
+from ..utils import ParametersInvalid
+from . import rainfusion
+from .request import Plan, Request, Selection
+
+# Ten times the tokens of Wan at 720p, with its 40 heads, make about 2^30 pairs of blocks.
+MAX_BLOCKS, MAX_PAIRS, MAX_ELEMENTS = 2**20, 2**34, 2**36
+MAX_HEAD_SIZE = 256
+
+
+class Method(NamedTuple):
+    plan: Callable[[Tensor, Tensor, Request], Plan]  # from the query and the key
+    select: Callable[[Tensor, Tensor, Tensor, Plan, Request], Selection]
+    needs_grid: bool
+
+
+METHODS = {
+    "rainfusion": Method(rainfusion.plan, rainfusion.select, needs_grid=True),
+}
+
+
+def _check_limits(q: Tensor, k: Tensor, request: Request) -> None:
+    rows, columns = request.queries.blocks, request.keys.blocks
+    for what, found, most in (
+        ("the head size", q.shape[3], MAX_HEAD_SIZE),
+        ("the number of queries", q.shape[2], MAX_TOKENS),
+        ("the number of keys", k.shape[2], MAX_TOKENS),
+        ("the number of elements in q", q.numel(), MAX_ELEMENTS),
+        ("the number of elements in k", k.numel(), MAX_ELEMENTS),
+        ("the number of key blocks", columns, MAX_BLOCKS),
+        (
+            "the number of pairs of blocks, over all samples and heads,",
+            q.shape[0] * q.shape[1] * rows * columns,
+            MAX_PAIRS,
+        ),
+    ):
+        if found > most:
+            raise ParametersInvalid(f"{what} may be at most {most} for sparse attention, got {found}")
+
+
+def select_blocks(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Plan, Selection]:
+    """Everything before the attention kernel."""
+    _check_limits(q, k, request)
+    method = METHODS[request.method]
+    plan = method.plan(q, k, request)
+    return plan, method.select(q, k, v, plan, request)
+
+
+def attend_sparsely(
+    q: Tensor, k: Tensor, v: Tensor, request: Request, tokens_first: bool = False
+) -> tuple[Tensor, BlockTables]:
+    """The result, which with `tokens_first` is a view of a contiguous BSND tensor, and the blocks that were kept."""
+    plan, (q, k, v, tables, means) = select_blocks(q, k, v, request)
+    out, _ = attend(
+        q, k, v, tables, means=means, block=request.keys.block, scale=request.scale, inner_precise=request.inner_precise
+    )
+    del q, k, v, means  # before the result is copied
+    return plan.queries.undo(out, tokens_first), tables

@@ -1,0 +1,203 @@
+"""The records of the internal operators, which are the steps of attention. Each has a sample and a reference."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.tables import Blocking, BlockTables
+from .record import Arguments, Draw
+
+_TOKENS, _BLOCK, _GROUP, _SCALE = 300, 128, 32, 0.2
+
+
+class Step(NamedTuple):
+    name: str
+    make: Callable[[Draw], Arguments]
+    reference: Callable[..., Any]  # plain PyTorch, from the arguments by name, with float64 tensors
+    is_differentiable: bool = False
+    writes: tuple[str, ...] = ()  # the arguments that receive its results, if it returns none
+    read: Callable[[Any, Arguments], Any] = lambda results, arguments: results  # for results of no fixed form
+
+
+def _operands(draw: Draw) -> Arguments:
+    return {"query": draw(2, 4, _TOKENS, 16), "key": draw(2, 2, _TOKENS, 16), "value": draw(2, 2, _TOKENS, 16)}
+
+
+def _mask(draw: Draw) -> Tensor:
+    return (draw(2, 4, 3, 3) > 0.5) | torch.eye(3, dtype=torch.bool)
+
+
+def _means(draw: Draw) -> Arguments:
+    keys, values = draw(2, 2, 2, 10, 16)
+    return {"key_means": keys, "value_means": values, "bias": draw(2, 2, 10, dtype=torch.float32)}
+
+
+def _softmax(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | float = 0) -> tuple[Tensor, Tensor]:
+    scores = query @ key.repeat_interleave(2, 1).mT * _SCALE + bias
+    return scores.softmax(3) @ value.repeat_interleave(2, 1), scores.logsumexp(3)
+
+
+def _as_bias(mask: Tensor, per_block: int, columns: int) -> Tensor:
+    return mask.repeat_interleave(_BLOCK, 2).repeat_interleave(per_block, 3)[..., :_TOKENS, :columns].double().log()
+
+
+def _over_means(mask: Tensor, bias: Tensor) -> Tensor:
+    return _as_bias(~mask, _BLOCK // _GROUP, 10) + bias.repeat_interleave(2, 1)[:, :, None]
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, **a: Any) -> tuple[Tensor, Tensor]:
+    bias = _as_bias(blocks, _BLOCK, _TOKENS)
+    if a.get("key_means") is not None:
+        key, value = torch.cat([key, a["key_means"]], 2), torch.cat([value, a["value_means"]], 2)
+        bias = torch.cat([bias, _over_means(blocks, a["bias"])], 3)
+    return _softmax(query, key, value, bias)
+
+
+def _attend_sample(draw: Draw) -> Arguments:
+    settings = {"block": _BLOCK, "group": _GROUP, "scale": _SCALE}
+    return _operands(draw) | {"blocks": _mask(draw), "counts": None} | _means(draw) | settings
+
+
+def in_float64(arguments: Arguments) -> Arguments:
+    return {n: v.double() if isinstance(v, Tensor) and v.is_floating_point() else v for n, v in arguments.items()}
+
+
+def _with_results(arguments: Arguments, draw: Draw) -> Arguments:
+    out, lse = _attend(**in_float64(arguments))
+    grads = {"grad_out": draw(*out.shape), "grad_lse": draw(*lse.shape, dtype=torch.float32)}
+    return grads | {"out": out.to(draw.dtype), "lse": lse.float()} | arguments
+
+
+def _backward_sample(draw: Draw) -> Arguments:
+    settings = {"block_shape": [_BLOCK, _BLOCK], "q_lens": None, "kv_lens": None, "scale": _SCALE}
+    return _with_results(_operands(draw) | {"blocks": _mask(draw), "counts": None} | settings, draw) | {
+        "asked_for_lse": True
+    }
+
+
+def _attend_backward(grad_out: Tensor, grad_lse: Tensor, query: Tensor, key: Tensor, value: Tensor, **a: Any) -> Any:
+    leaves = [x.clone().requires_grad_() for x in (query, key, value)]
+    return torch.autograd.grad(_attend(leaves[0], leaves[1], leaves[2], a["blocks"]), leaves, (grad_out, grad_lse))
+
+
+def _means_backward_sample(draw: Draw) -> Arguments:
+    return {name: value for name, value in _with_results(_attend_sample(draw), draw).items() if name != "value"}
+
+
+def _means_backward(grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor, blocks: Tensor, **a: Any) -> Any:
+    """Moves the means' part of the softmax, and holds the rest still."""
+    q, keys, values, bias = (a[n].clone().requires_grad_() for n in ("query", "key_means", "value_means", "bias"))
+    weights = (q @ keys.repeat_interleave(2, 1).mT * _SCALE + _over_means(blocks, bias) - lse[..., None]).exp()
+    mixed, total = weights @ values.repeat_interleave(2, 1), 1 + weights.sum(3) - weights.sum(3).detach()
+    results = (out + mixed - mixed.detach()) / total[..., None], total.log()
+    return torch.autograd.grad(results, (q, keys, values, bias), (grad_out, grad_lse))
+
+
+def _merge_sample(draw: Draw) -> Arguments:
+    results = {"out": draw(2, 4, _TOKENS, 16), "lse": draw(2, 4, _TOKENS, dtype=torch.float32)}
+    settings = {"block": _BLOCK, "group": _GROUP, "scale": _SCALE}
+    return results | {"query": draw(2, 4, _TOKENS, 16), "mask": _mask(draw)} | _means(draw) | settings
+
+
+def _merge_means(out: Tensor, lse: Tensor, query: Tensor, mask: Tensor, **a: Any) -> tuple[Tensor, Tensor]:
+    other, other_lse = _softmax(query, a["key_means"], a["value_means"], _over_means(mask, a["bias"]))
+    return out.lerp(other.nan_to_num(), (other_lse - lse).sigmoid()[..., None]), lse.logaddexp(other_lse)
+
+
+def _pooled(x: Tensor, size: int) -> Tensor:
+    return torch.stack([part.mean(2) for part in x.split(size, 2)], 2)
+
+
+def _pool_groups(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Tensor, ...]:
+    distances = key - _pooled(key, group).repeat_interleave(group, 2)[:, :, : key.shape[2]]
+    return _pooled(key, group), _pooled(value, group), _pooled(distances.square().sum(3), block).detach()
+
+
+def _order_sample(draw: Draw, *heads: int) -> Arguments:
+    source = draw(*heads, _TOKENS, dtype=torch.float32).argsort()
+    return {"x": draw(2, _TOKENS, 2, 16).transpose(1, 2), "source": source, "destination": source.argsort()}
+
+
+def _reorder(x: Tensor, source: Tensor, **_: Any) -> Tensor:
+    return x.gather(2, source[..., None].expand(x.shape))
+
+
+def _window_order(**_: Any) -> tuple[Tensor, Tensor]:
+    """Two frames of 8 by 16, after three tokens of text."""
+    video = [3 + 128 * f + 16 * y + 8 * w + x for f in range(2) for w in range(2) for y in range(8) for x in range(8)]
+    source = torch.tensor([*video, 0, 1, 2])
+    return torch.stack([source, source.argsort()]), torch.tensor([True, False, True])
+
+
+def _best_blocks_sample(draw: Draw) -> Arguments:
+    means = {"q_means": draw(2, 4, 5, 16, dtype=torch.float32), "k_means": draw(2, 2, 9, 16, dtype=torch.float32)}
+    return means | {"q_protected": torch.arange(5) == 1, "k_protected": torch.arange(9) == 8, "scale": -0.5, "keep": 3}
+
+
+def _best_blocks(
+    q_means: Tensor, k_means: Tensor, q_protected: Tensor, k_protected: Tensor, scale: float, keep: int
+) -> Tensor:
+    ranks = (q_means @ k_means.repeat_interleave(2, 1).mT * scale).argsort(descending=True).argsort()
+    return (ranks < keep) | k_protected | q_protected[:, None]
+
+
+def _as_mask(tables: list[Tensor], arguments: Arguments) -> Tensor:
+    return BlockTables(*tables).mask(Blocking(arguments["q_means"], arguments["k_means"], (1, 1)))
+
+
+def _blocking(draw: Draw) -> Arguments:
+    x = draw(1, 1, 5, 4)
+    return {"query": x, "key": x[:, :, :3], "block_shape": [2, 1], "q_lens": None, "kv_lens": None}
+
+
+_MASK = torch.tensor([[True, False, True], [False, False, False], [False, True, False]])[None, None]
+_LISTS = {
+    "blocks": torch.tensor([[[0, 2, -1]], [[-1, -1, -1]], [[1, -1, -1]]]),
+    "counts": torch.tensor([[2], [0], [1]]),
+}
+_WINDOWS = {"tokens": 259, "starts": [3], "frames": [2], "heights": [8], "widths": [16], "block": _BLOCK}
+
+STEPS = (
+    Step(
+        "attend", lambda d: _attend_sample(d) | {"inner_precise": 0, "wants_lse": True}, _attend, is_differentiable=True
+    ),
+    Step("attend_backward", _backward_sample, _attend_backward),
+    Step("block_mask", lambda d: _LISTS | _blocking(d), lambda **_: _MASK),
+    Step("block_lists", lambda d: {"mask": _MASK} | _blocking(d), lambda **_: tuple(_LISTS.values())),
+    Step(
+        "pool_groups",
+        lambda d: {"key": d(2, 2, _TOKENS, 16), "value": d(2, 2, _TOKENS, 16), "block": _BLOCK, "group": _GROUP},
+        _pool_groups,
+        is_differentiable=True,
+    ),
+    Step("merge_means", _merge_sample, _merge_means, writes=("out", "lse")),
+    Step("means_backward", _means_backward_sample, _means_backward),
+    Step(
+        "window_order", lambda d: _WINDOWS | {"protect_first_frame": True, "device": torch.device("cpu")}, _window_order
+    ),
+    Step("reorder", lambda d: _order_sample(d, 2, 2) | {"tokens_first": True}, _reorder, is_differentiable=True),
+    Step(
+        "reorder_and_pool",
+        lambda d: _order_sample(d) | {"block": _BLOCK},
+        lambda **a: (_reorder(**a), _pooled(_reorder(**a), _BLOCK).detach()),
+        is_differentiable=True,
+    ),
+    Step("best_blocks", _best_blocks_sample, _best_blocks, read=_as_mask),
+    Step(
+        "attend_densely",
+        lambda d: _operands(d) | {"mask": None, "causal_offset": 5, "scale": _SCALE},
+        lambda query, key, value, **_: _softmax(query, key, value, torch.ones(_TOKENS, _TOKENS).tril(5).log())[0],
+        is_differentiable=True,
+    ),
+    Step(
+        "attend_densely_with_lse",
+        lambda d: _operands(d) | {"scale": _SCALE},
+        lambda query, key, value, **_: _softmax(query, key, value),
+        is_differentiable=True,
+    ),
+)
+
+# csrc/cuda hands its kernels raw views through these. The public operators' records reach them on a GPU.
+LAUNCHES = ("attend_run", "attend_run_hopper", "run_rows")
