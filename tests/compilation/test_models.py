@@ -132,5 +132,5 @@ def test_with_rainfusion_enabled(name, graphs):
     assert (model(**arguments)[0] - sparse).norm() < 0.01 * (dense - sparse).norm()
     assert backend.report.applied == PER_BLOCK[name]
     called = {str(node.target) for node in graphs[0].graph.nodes}
-    assert "mindiesd.rainfusionattention.default" in called
-    assert ("mindiesd_internal.attend_to_means.default" in called) == (name == "wan")
+    assert "mindiesd_internal.attend.default" in called
+    assert ("mindiesd_internal.pool_groups.default" in called) == (name == "wan")

@@ -76,9 +76,10 @@ def compensated_attention(q, k, v, mask, k_clips, block, scale, dtype):
     """Each key that a query does not see is replaced by its group's mean, which so counts once for each member."""
     wide = torch.promote_types(dtype, torch.float32)
     q, k, v = q.to(wide), k.to(wide), v.to(wide)
-    averaging = torch.zeros(k.shape[2], k.shape[2], dtype=wide)
+    pairs = torch.stack([k, v])
+    means = torch.empty_like(pairs)
     for groups in key_groups(order_and_protected(k.shape[2], k_clips, block)[0], block):
-        for group in map(torch.tensor, groups):
-            averaging[group[:, None], group] = 1 / len(group)
-    k, v = (torch.cat([x, (averaging @ x).to(dtype).to(wide)], 2) for x in (k, v))
+        for group in groups:
+            means[..., group, :] = pairs[..., group, :].mean(3, keepdim=True)
+    k, v = torch.cat([pairs, means.to(dtype).to(wide)], 3)
     return attention(q, k, v, torch.cat([mask, ~mask], 3), scale, dtype)
