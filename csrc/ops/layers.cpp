@@ -5,6 +5,8 @@
 
 #include <cmath>
 
+#include "ops/limits.h"
+
 namespace mindiesd {
 namespace {
 
@@ -14,12 +16,14 @@ at::Tensor fresh_like(const at::Tensor& x) { return at::empty(x.sizes(), x.optio
 at::Tensor fresh_statistic(const at::Tensor& x, int64_t axes) {
   c10::DimVector shape(x.sizes());
   std::fill(shape.end() - axes, shape.end(), 1);
+  check_elements(c10::fromIntArrayRefKnownNonNegative(shape), "the mean");  // x may be empty and have many rows
   at::Tensor statistic = at::empty(shape, x.options());
   return x.numel() == 0 ? statistic.zero_() : statistic;
 }
 
 void check_rank(const at::Tensor& x, const char* name, int64_t least) {
   check_activation(x, name);
+  check_elements(x.sym_sizes(), name);
   CHECK_ARGUMENT(x.dim() >= least, name, " must have at least ", least, " dimensions, got shape ", x.sizes());
 }
 
@@ -112,7 +116,7 @@ struct LayerNorm : RowOperator {
   ThreeTensors operator()(const at::Tensor& input, at::IntArrayRef shape, const OptionalTensor& weight,
                           const OptionalTensor& bias, double eps, int64_t impl_mode) {
     const int64_t axes = shape.size();
-    check_activation(input, "input");
+    check_rank(input, "input", 0);
     CHECK_ARGUMENT(axes >= 1 && axes <= input.dim() && input.sizes().slice(input.dim() - axes) == shape,
                    "normalized_shape must be the last axes of input's shape, ", input.sizes(), ", got ", shape);
     check_epsilon(eps, "eps");
@@ -175,7 +179,7 @@ struct FastGelu : RowOperator {
   using RowOperator::RowOperator;
 
   at::Tensor operator()(const at::Tensor& x) {
-    check_activation(x, "x");
+    check_rank(x, "x", 0);
     const at::Tensor out = fresh_like(x);
     run({.layer = Layer::kFastGelu, .x = x, .out = x.dim() == 0 ? out.unsqueeze(0) : out, .fast_gelu = true});
     return out;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/limits.h"
+
 namespace mindiesd {
 namespace {
 
@@ -24,6 +26,8 @@ void check_stream(const at::Tensor& x, const char* name, const at::Tensor& query
   for (int64_t dim = 0; matches && dim < 4; ++dim) matches = like[dim] < 0 || x.size(dim) == like[dim];
   CHECK_ARGUMENT(matches, name, " must have shape [B, S, N, D] = ", at::IntArrayRef(like), " (-1 is any size), got ",
                  x.sizes());
+  check_elements(x.sym_sizes(), name);
+  check_elements(x.sym_sizes().slice(0, 3), name);  // its statistics, which are not empty when the head size is 0
 }
 
 void check_streams(const Call& call) {
@@ -70,8 +74,14 @@ void set_norm(Call::Part& part, int64_t type, Optional weight, Optional bias, co
   if (!part.x.defined()) return;
   if (type == Call::kAffineLayerNorm || type == Call::kAffineRmsNorm) {
     part.weight = required_parameter(weight, name + "_weight", part.x);
+  } else if (or_undefined(weight).defined()) {
+    TORCH_WARN_ONCE("norm_rope_concat ignores ", name, "_weight, because only norm types 2 and 4 have a weight");
   }
-  if (type == Call::kAffineLayerNorm) part.bias = required_parameter(bias, name + "_bias", part.x);
+  if (type == Call::kAffineLayerNorm) {
+    part.bias = required_parameter(bias, name + "_bias", part.x);
+  } else if (or_undefined(bias).defined()) {
+    TORCH_WARN_ONCE("norm_rope_concat ignores ", name, "_bias, because only norm type 2 has a bias");
+  }
 }
 
 void set_tables(Call& call, Optional sin, Optional cos) {
@@ -162,7 +172,11 @@ struct NormRopeConcatOperator : RowOperator {
       const int64_t tokens = tokens_of(main[i]) + tokens_of(encoder[i]);
       outputs[i] = at::empty({query.size(0), main[i].x.size(2), tokens, query.size(3)}, query.options());
     }
-    if (rope_type != 0) set_tables(call, sin, cos);
+    if (rope_type != 0) {
+      set_tables(call, sin, cos);
+    } else if (or_undefined(sin).defined() || or_undefined(cos).defined()) {
+      TORCH_WARN_ONCE("norm_rope_concat ignores rope_sin and rope_cos, because rope_type is 0");
+    }
 
     if (!run_whole || !run_whole(call)) {
       for (size_t i = 0; i < 3; ++i) {

@@ -3,7 +3,7 @@
 import torch
 
 from .. import ops
-from .record import COMPOSED, ROW_KERNELS, Record, Workload, sample, widened, with_edit
+from .record import ROW_KERNELS, Draw, Implementation, Record, Workload, sample, widened, with_arguments, with_edit
 
 F32 = torch.float32
 
@@ -46,12 +46,23 @@ RECORDS = (
         "muls_add",
         ("mindiesd::muls_add",),
         widened(lambda a: (a["x"] * a["scale"] + a["y"],)),
-        (sample("plain", lambda d: {"x": d(5, 8).T, "y": d(5, 8).T, "scale": 0.375}),),
-        (with_edit("shape", "y must have x's shape", lambda x: x[:1], "y"),),
+        (
+            sample("plain", lambda d: {"x": d(5, 8).T, "y": d(5, 8).T, "scale": 0.375}),
+            sample("scale_overflows_float16", lambda d: {"x": d(3, 40) / 1000, "y": d(3, 40), "scale": 1e5}),
+            sample(
+                "scale_near_1",
+                lambda d: {"x": d(1, 1).expand(3, 9), "y": -Draw(d.dtype)(1, 1).expand(3, 9), "scale": 1 + 2**-12},
+            ),
+            sample("scalar", lambda d: {"x": d(), "y": d(), "scale": -3.0}),
+        ),
+        (
+            with_edit("shape", "y must have x's shape", lambda x: x[:1], "y"),
+            with_arguments("scale", "scale must fit in float32", scale=1e39),
+        ),
         ops.muls_add,
         "`x * scale + y`",
         "ATen",
-        COMPOSED,
+        Implementation("mul_add", "mul_add", "recomputed"),
         Workload(
             lambda d, n: {"x": d(n.tokens, n.width), "y": d(n.tokens, n.width), "scale": 0.375},
             lambda x, y, scale: x * scale + y,

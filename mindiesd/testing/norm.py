@@ -68,6 +68,7 @@ _ADALN_SAMPLES = (
     sample("rank_2", lambda d: _modulated(d(7, 20), d, 20)),
     sample("rank_6", lambda d: _modulated(d(2, 3, 2, 3, 2, 8), d, 2, 1, 2, 1, 2, 8)),
     sample("far_from_zero", lambda d: _modulated(d(1, 4, 300) + 100, d, 1, 300)),
+    sample("constant_rows", lambda d: _modulated(d(1, 2, 1536) * 0 + 1234.567, d, 1, 1536)),
     sample("many_rows", lambda d: _modulated(d(3, 45, 520), d, 3, 520)),
     sample("empty", lambda d: _modulated(d(2, 0, 16), d, 2, 16)),
 )

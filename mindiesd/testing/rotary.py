@@ -100,11 +100,14 @@ def _joint(
     for stream in ("query", "key", "added_query", "added_key"):
         arguments |= {f"norm_{stream}_{kind}": draw(24, dtype=dtype) for kind in ("weight", "bias")}
     arguments |= {"rope_sin": draw(rows, 24, dtype=dtype), "rope_cos": draw(rows, 24, dtype=dtype)}
-    return (
-        arguments
-        | dict(zip(("norm_type", "norm_added_type", "rope_type", "concat_order"), types, strict=True))
-        | changes
-    )
+    arguments |= dict(zip(("norm_type", "norm_added_type", "rope_type", "concat_order"), types, strict=True))
+    return {name: value for name, value in arguments.items() if _is_read(name, *types[:3])} | changes
+
+
+def _is_read(name: str, norm_type: int, added_type: int, rope_type: int) -> bool:
+    if name.endswith(("_weight", "_bias")):
+        return (added_type if "added" in name else norm_type) in ((2, 4) if name.endswith("_weight") else (2,))
+    return bool(rope_type) or name not in ("rope_sin", "rope_cos")
 
 
 _NO_ENCODER: Arguments = dict.fromkeys(("encoder_query", "encoder_key", "encoder_value"))

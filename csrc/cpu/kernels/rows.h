@@ -38,6 +38,33 @@ MINDIESD_INLINE float sum_over(const T* x, int64_t width, Term term) {
   return sum_lanes(total);
 }
 
+// The mean is `mean + residue`, because a row far from zero may vary by less than float32 resolves in its mean.
+struct Moments {
+  float mean, residue, rstd;
+};
+
+template <typename T>
+double sum_in_float64(const T* x, int64_t width, double centre, bool squared) {
+  double sums[kLanes] = {}, total = 0;
+  int64_t i = 0;
+  const auto term = [=](double value) { return (value - centre) * (squared ? value - centre : 1); };
+  for (; i + kLanes <= width; i += kLanes) {
+    float values[kLanes];
+    store(values, load(x + i));
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] += term(values[lane]);
+  }
+  for (; i < width; ++i) total += term(load_first(x + i, 1)[0]);
+  for (const double sum : sums) total += sum;
+  return total;
+}
+
+template <typename T>
+__attribute__((noinline)) Moments measure_in_float64(const RowBatch& b, const T* x) {
+  const double mean = b.centres ? sum_in_float64(x, b.width, 0, false) / b.width : 0;
+  const double variance = sum_in_float64(x, b.width, mean, true) / b.width;
+  return {float(mean), float(mean - float(mean)), float(1 / __builtin_sqrt(variance + b.epsilon))};
+}
+
 MINDIESD_INLINE Vec fast_gelu(Vec x) {
   const Vec decay = exp2_nonpositive(maximum(x, -x) * (-1.702f * 1.44269504088896341f));
   return x * (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
@@ -88,13 +115,14 @@ struct Piece {
     operand.is_float32 ? fetch(address<float>(operand)) : fetch(address<Narrow>(operand));
   }
 
-  MINDIESD_INLINE Vecs<N> before_rotation(const RowBatch& b, float mean, float rstd) const {
+  MINDIESD_INLINE Vecs<N> before_rotation(const RowBatch& b, Moments m) const {
     Vecs<N> y;
     prefetch(b.x, b.x.row_bytes > 2048 ? b.x.row_bytes : 2048);
     prefetch(b.out, 1024);
     with(b.x, [&](int i, Vec x) MINDIESD_INLINE_LAMBDA { y.at[i] = x; });
-    if (b.centres) repeat<N>([&](int i) MINDIESD_INLINE_LAMBDA { y.at[i] -= mean; });
-    if (b.normalises) repeat<N>([&](int i) MINDIESD_INLINE_LAMBDA { y.at[i] *= rstd; });
+    if (b.centres) repeat<N>([&](int i) MINDIESD_INLINE_LAMBDA { y.at[i] -= m.mean; });
+    if (__builtin_expect(m.residue != 0, 0)) repeat<N>([&](int i) MINDIESD_INLINE_LAMBDA { y.at[i] -= m.residue; });
+    if (b.normalises) repeat<N>([&](int i) MINDIESD_INLINE_LAMBDA { y.at[i] *= m.rstd; });
     if (b.weight.data) with(b.weight, [&](int i, Vec weight) MINDIESD_INLINE_LAMBDA { y.at[i] *= weight; });
     if (b.bias.data) with(b.bias, [&](int i, Vec bias) MINDIESD_INLINE_LAMBDA { y.at[i] += bias; });
     if (b.scale.data) {
@@ -129,18 +157,18 @@ MINDIESD_INLINE void for_each_piece(int64_t row, int64_t width, Body body) {
 }
 
 template <typename Narrow>
-MINDIESD_INLINE void write_row(const RowBatch& b, int64_t row, float mean, float rstd) {
+MINDIESD_INLINE void write_row(const RowBatch& b, int64_t row, Moments m) {
   if (b.cos.data && !b.interleaved) {
     for_each_piece<Narrow, 4>(row, b.width / 2, [&](auto low) MINDIESD_INLINE_LAMBDA {
       const decltype(low) high{row, low.start + b.width / 2, low.count};
-      const auto first = low.before_rotation(b, mean, rstd), second = high.before_rotation(b, mean, rstd);
+      const auto first = low.before_rotation(b, m), second = high.before_rotation(b, m);
       low.put_rotated(b, first, [&](int i) MINDIESD_INLINE_LAMBDA { return -second.at[i]; });
       high.put_rotated(b, second, [&](int i) MINDIESD_INLINE_LAMBDA { return first.at[i]; });
     });
     return;
   }
   for_each_piece<Narrow, 8>(row, b.width, [&](auto piece) MINDIESD_INLINE_LAMBDA {
-    auto y = piece.before_rotation(b, mean, rstd);
+    auto y = piece.before_rotation(b, m);
     if (b.cos.data) return piece.put_rotated(b, y, [&](int i) MINDIESD_INLINE_LAMBDA { return rotate_pairs(y.at[i]); });
     if (b.fast_gelu)
       repeat<sizeof y / sizeof(Vec)>([&](int i) MINDIESD_INLINE_LAMBDA { y.at[i] = fast_gelu(y.at[i]); });
@@ -149,18 +177,23 @@ MINDIESD_INLINE void write_row(const RowBatch& b, int64_t row, float mean, float
 }
 
 template <typename Narrow>
-MINDIESD_INLINE void measure_row(const RowBatch& b, int64_t row, float& mean, float& rstd) {
+MINDIESD_INLINE Moments measure_row(const RowBatch& b, int64_t row) {
   const Piece<Narrow, 1> first{row, 0, 1};
   const auto measure = [&](const auto* x) MINDIESD_INLINE_LAMBDA {
     const float centre = b.centres ? sum_over(x, b.width, [](Vec v) { return v; }) / b.width : 0;
     const float squares = b.centres ? sum_over(x, b.width, [=](Vec v) { return (v - centre) * (v - centre); })
                                     : sum_over(x, b.width, [](Vec v) { return v * v; });
-    mean = centre;
-    rstd = 1 / __builtin_sqrtf(squares / b.width + b.epsilon);
+    const float variance = squares / b.width + b.epsilon;
+    // Float32 will not do if the mean is many deviations from zero, or if the squares have left its range.
+    const bool is_accurate = centre * centre <= 64 * variance && variance > 1e-30f && variance < 1e30f;
+    return __builtin_expect(is_accurate, 1) ? Moments{centre, 0, 1 / __builtin_sqrtf(variance)}
+                                            : measure_in_float64(b, x);
   };
-  b.x.is_float32 ? measure(first.template address<float>(b.x)) : measure(first.template address<Narrow>(b.x));
-  if (b.mean.data) first.put(b.mean, {splat(mean)});
-  if (b.rstd.data) first.put(b.rstd, {splat(rstd)});
+  const Moments m =
+      b.x.is_float32 ? measure(first.template address<float>(b.x)) : measure(first.template address<Narrow>(b.x));
+  if (b.mean.data) first.put(b.mean, {splat(m.mean)});
+  if (b.rstd.data) first.put(b.rstd, {splat(m.rstd)});
+  return m;
 }
 
 template <typename Narrow>
@@ -170,9 +203,9 @@ void run_rows(const RowBatch& b) {
   const int group = b.width <= 256 ? kGroup : 1;
   for (int64_t first = 0; first < b.rows; first += group) {
     const int count = b.rows - first < group ? b.rows - first : group;
-    float means[kGroup] = {}, rstds[kGroup] = {};
-    for (int i = 0; b.normalises && i < count; ++i) measure_row<Narrow>(b, first + i, means[i], rstds[i]);
-    for (int i = 0; i < count; ++i) write_row<Narrow>(b, first + i, means[i], rstds[i]);
+    Moments moments[kGroup] = {};
+    for (int i = 0; b.normalises && i < count; ++i) moments[i] = measure_row<Narrow>(b, first + i);
+    for (int i = 0; i < count; ++i) write_row<Narrow>(b, first + i, moments[i]);
   }
 }
 

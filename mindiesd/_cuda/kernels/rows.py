@@ -62,16 +62,23 @@ def _compute_rows(
         columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
         parts += (_read(x, strides[0], index, columns, inside),)
     mean = tl.zeros([ROWS, 1], tl.float32)
+    residue = tl.zeros([ROWS, 1], tl.float32)
     if NORM == _LAYER_NORM:
         total = parts[0]
         for part in tl.static_range(1, PARTS):
             total += parts[part]
         mean = tl.sum(total, 1, keep_dims=True) / WIDTH
+        # What rounding left of a large mean
+        total = tl.zeros([ROWS, COLUMNS], tl.float32)
+        for part in tl.static_range(PARTS):
+            columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
+            total += tl.where(inside, parts[part] - mean, 0.0)
+        residue = tl.sum(total, 1, keep_dims=True) / WIDTH
     if NORM != 0:
         squares = tl.zeros([ROWS, COLUMNS], tl.float32)
         for part in tl.static_range(PARTS):
             columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
-            centred = tl.where(inside, parts[part] - mean, 0.0)
+            centred = tl.where(inside, parts[part] - mean - residue, 0.0)
             squares += centred * centred
         rstd = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + epsilon)
     if mean_out is not None:
@@ -83,7 +90,7 @@ def _compute_rows(
         columns, inside = _piece(part, WIDTH, STEP, COLUMNS)
         y = parts[part]
         if NORM != 0:
-            y = (y - mean) * rstd
+            y = (y - mean - residue) * rstd
         if weight is not None:
             y *= _read(weight, strides[1], index, columns, inside)
         if bias is not None:
