@@ -29,6 +29,7 @@ PRIVATE_NAMES = {
     "has_storage": "torch._C:_has_storage",
     "next_node_number": "torch._C._autograd:_get_sequence_nr",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map": "torch.utils._pytree:tree_map",
     # The compiler
     "CallFunction": "torch._inductor.pattern_matcher:CallFunction",
     "CallMethod": "torch._inductor.pattern_matcher:CallMethod",
@@ -63,6 +64,10 @@ def number_of(autograd_node: Any) -> int:
 
 def wraps_a_compiled_module(module: Any) -> bool:
     return "_orig_mod" in module._modules
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def was_compiled_in_place(module: Any) -> bool:

@@ -1,12 +1,12 @@
 """MindIE-SD's layer functions and modules, built on mindiesd.ops."""
 
-from ..ops import residual_gate_add
 from .activation import get_activation_layer
 from .adalayernorm import layernorm_scale_shift
 from .flash_attn import attention_forward, attention_forward_varlen
 from .linear import Linear
 from .muls_add import muls_add
 from .norm import RMSNorm, fast_layernorm
+from .residual_gate_add import residual_gate_add
 from .rope import rotary_position_embedding
 from .sparse import sparse_attention
 

@@ -2,6 +2,7 @@ import torch
 from torch import nn
 
 from .._arguments import as_choice
+from ._checks import as_switch, check_weight_size
 
 
 class Linear(nn.Linear):
@@ -16,5 +17,6 @@ class Linear(nn.Linear):
         dtype: torch.dtype | None = None,
         op_type: str = "matmulv2",
     ) -> None:
-        super().__init__(in_features, out_features, bias, device, dtype)
+        check_weight_size(in_features=in_features, out_features=out_features)
+        super().__init__(in_features, out_features, as_switch(bias, "bias"), device, dtype)
         self.op_type = as_choice(op_type, "op_type", ("matmulv2", "batchmatmulv2", "batchmatmulv3"))

@@ -1,7 +1,11 @@
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from mindiesd import CacheAgent, CacheConfig, ParametersInvalid
+from mindiesd import CacheAgent, CacheConfig, ParametersInvalid, TimestepManager
 from mindiesd.utils import ConfigError, ModelExecError
 
 
@@ -78,3 +82,90 @@ def test_bad_configurations(change):
 def test_bad_calls(function, keyword, error, message):
     with pytest.raises(error, match=message):
         CacheAgent(CacheConfig("dit_block_cache", 1, 4, step_interval=2)).apply(function, **{keyword: torch.ones(2)})
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    sample: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda x: x, lambda y: y),
+        (lambda x: [None, {"x": (x,)}], lambda y: y.pop()["x"][0]),
+        (Output, lambda y: y.sample),
+        (lambda x: SimpleNamespace(x=x), lambda y: y.x),
+        (lambda x: x.numpy(), torch.from_numpy),
+    ],
+)
+def test_a_held_result_is_safe_from_the_caller_and_from_the_block(wrap, unwrap):
+    agent, buffer = CacheAgent(CacheConfig("attention_cache", 2, 4, step_interval=4)), torch.zeros(1)
+    seen = [unwrap(agent.apply(lambda n: wrap(buffer.fill_(n)), 1 + call % 2)).mul_(10).item() for call in range(8)]
+    assert seen == [10, 20] * 4
+
+
+def test_block_cache_takes_plain_numbers():
+    agent = CacheAgent(CacheConfig("dit_block_cache", 1, 2, step_interval=2))
+    steps = [agent.apply(lambda x, y: (2 * x, 3 * y), hidden_states=x, encoder_hidden_states=0.5) for x in (1, 10)]
+    assert steps == [(2, 1.5), (11, 1.5)]
+
+
+METHODS = pytest.mark.parametrize("method", ["attention_cache", "dit_block_cache"])
+
+
+def steps_that_compute(agent, inputs, calls=None):
+    """With two blocks, for one input per step. It stops after `calls`."""
+    computed = set()
+
+    def block(hidden_states, step):
+        computed.add(step)
+        return hidden_states + 1
+
+    for call in range(2 * len(inputs))[:calls]:
+        x = inputs[call // 2]
+        out = agent.apply(block, hidden_states=x, step=call // 2)
+        assert (out.shape, out.dtype, out.device) == (x.shape, x.dtype, x.device)
+    return sorted(computed)
+
+
+@METHODS
+@pytest.mark.parametrize("calls", [2, 3, 7])
+@pytest.mark.parametrize("other", [torch.ones(1), torch.ones(2).half(), torch.ones(2, device="meta")], ids=str)
+def test_a_request_of_another_form_starts_a_new_run(method, calls, other):
+    agent = CacheAgent(CacheConfig(method, 2, 6, step_interval=3))
+    steps_that_compute(agent, [torch.ones(2)] * 6, calls)
+    assert steps_that_compute(agent, [other] * 6) == steps_that_compute(agent, [torch.ones(2)] * 6) == [0, 3]
+
+
+@METHODS
+def test_a_run_whose_batch_changes_and_changes_back_ends_on_time(method):
+    agent = CacheAgent(CacheConfig(method, 2, 6, step_interval=6))
+    inputs = [torch.ones(batch) for batch in (1, 1, 2, 2, 1, 1)]
+    assert steps_that_compute(agent, inputs) == steps_that_compute(agent, inputs) == [0, 2, 4]
+
+
+@METHODS
+def test_a_block_that_raises_ends_its_run(method):
+    agent = CacheAgent(CacheConfig(method, 2, 6, step_interval=3))
+    steps_that_compute(agent, [torch.ones(2)] * 6, calls=7)
+    with pytest.raises(ZeroDivisionError):
+        agent.apply(lambda hidden_states: 1 / 0, hidden_states=torch.ones(2))
+    assert steps_that_compute(agent, [torch.ones(2)] * 6) == [0, 3]
+
+
+def test_timesteps_of_other_threads_and_of_earlier_runs():
+    def serve(index):
+        inherited = TimestepManager.get_timestep_idx()
+        TimestepManager.set_timestep_idx(index)
+        return inherited
+
+    TimestepManager.set_timestep_idx_max(40)
+    TimestepManager.set_timestep_idx(39)
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(serve, 5).result() == 39
+    assert TimestepManager.get_timestep_idx() == 39
+    TimestepManager.set_timestep_idx_max(8)
+    assert TimestepManager.get_timestep_idx() is None
+    TimestepManager.set_timestep_idx_max(None)
+    assert TimestepManager.get_timestep_idx_max() is None

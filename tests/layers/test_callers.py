@@ -84,6 +84,7 @@ def test_one_name_is_a_function_and_a_module():
         "layers.adalayernorm:layernorm_scale_shift",
         "layers.activation:get_activation_layer",
         "layers.muls_add:muls_add",
+        "layers.residual_gate_add:residual_gate_add",
         "layers.flash_attn.attention_forward_varlen:attention_forward_varlen",
         "layers.flash_attn.sparse_flash_attn:sparse_attention",
     ],
@@ -91,6 +92,24 @@ def test_one_name_is_a_function_and_a_module():
 def test_home_modules(path):
     module, name = path.split(":")
     assert getattr(importlib.import_module(f"mindiesd.{module}"), name) is getattr(mindiesd.layers, name)
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("utils.logs", "logger"),
+        ("utils.logs.logging", "logger"),
+        ("utils.exception", "ParametersInvalid"),
+        ("quantization.utils", "TimestepManager"),
+        ("cache_agent.cache", "CacheConfig"),
+        ("cache_agent.cache_agent", "CacheAgent"),
+        ("compilation.mindie_sd_backend", "MindieSDBackend"),
+        ("compilation.compiliation_config", "CompilationConfig"),
+    ],
+)
+def test_home_modules_outside_layers(path, name):
+    package = importlib.import_module(f"mindiesd.{path.split('.')[0]}")
+    assert getattr(importlib.import_module(f"mindiesd.{path}"), name) is getattr(package, name)
 
 
 def test_vllm_omni(qkv):
@@ -179,7 +198,7 @@ def test_telefuser_aisbench_and_huaweis_ports(qkv):
     agent = mindiesd.CacheAgent(mindiesd.CacheConfig("attention_cache", 1, 4, step_interval=2))
     first = agent.apply(mindiesd.attention_forward, *qkv)
     assert_attention(first, *qkv)
-    assert agent.apply(mindiesd.attention_forward, *reversed(qkv)) is first
+    assert torch.equal(agent.apply(mindiesd.attention_forward, *reversed(qkv)).cpu(), first.cpu())
     check_rope(qkv[0], "rotated_half")
 
 

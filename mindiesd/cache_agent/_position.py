@@ -1,0 +1,61 @@
+"""Works out which step and block a call belongs to."""
+
+from typing import Any
+
+from .._torch import tree_leaves
+
+Form = list[tuple[Any, ...]]
+
+
+def form_of(arguments: Any) -> Form:
+    """The shape, dtype and device of each tensor or array."""
+    return [(tuple(x.shape), x.dtype, getattr(x, "device", None)) for x in tree_leaves(arguments) if is_array(x)]
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+class _Count:
+    def __init__(self) -> None:
+        self.step = self.block = 0
+        self.forms: dict[int, Form] = {}  # of each block's arguments
+
+    def expects(self, form: Form) -> bool:
+        return self.forms.setdefault(self.block, form) == form
+
+
+class Position:
+    """Counts calls. A block whose arguments change their form starts a new run.
+
+    Some pipelines change the form for a few steps of one run, by switching guidance on and off. So the count that was
+    left keeps going, and is taken up again if its form returns before its last step.
+    """
+
+    def __init__(self, blocks: int, steps: int) -> None:
+        self._blocks, self._steps = blocks, steps
+        self.count = _Count()
+        self._left: _Count | None = None
+
+    def continues_with(self, form: Form) -> bool:
+        """If not, it moves to the count that the call belongs to."""
+        if self.count.expects(form):
+            return True
+        if self._left is not None and self._left.forms.get(self._left.block) == form:
+            self.count, self._left = self._left, None
+        else:
+            self.count, self._left = _Count(), self._left or self.count
+            self.count.expects(form)
+        return False
+
+    def advance(self) -> bool:
+        """Returns whether the run has ended."""
+        if self._left is not None and self._ends(self._left):
+            self._left = None
+        return self._ends(self.count)
+
+    def _ends(self, count: _Count) -> bool:
+        count.block += 1
+        if count.block == self._blocks:
+            count.step, count.block = count.step + 1, 0
+        return count.step == self._steps
