@@ -1,5 +1,6 @@
 """Process-wide settings, read at every compilation. The module's name is spelled as MindIE-SD spells it."""
 
+import warnings
 from dataclasses import dataclass
 from os import PathLike
 
@@ -59,11 +60,15 @@ class CompilationConfig:
         raise RuntimeError("CompilationConfig cannot be instantiated: assign to its class attributes")
 
 
+_KNOWN_NAMES = frozenset(vars(CompilationConfig))
 _ACL_GRAPH_DEFAULTS = {n: v for n, v in vars(CompilationConfig).items() if n.startswith(("aclgraph_", "safe_output"))}
 
 
 def enabled_fusions() -> frozenset[str]:
     """Raises ConfigError for a setting that cannot be honoured."""
+    for name in vars(CompilationConfig).keys() - _KNOWN_NAMES:
+        if not name.startswith("_"):
+            warnings.warn(f"CompilationConfig has no setting {name!r}, so it is ignored", stacklevel=1)
     for name, default in _ACL_GRAPH_DEFAULTS.items():
         if (value := getattr(CompilationConfig, name)) != default:
             raise ConfigError(

@@ -70,7 +70,7 @@ def _has_a_row_per_token(rope: Rope) -> bool:
 def _stream(node: Node) -> Stream | None:
     for match in itertools.chain.from_iterable(matches(spellings, node) for spellings in _SPELLINGS):
         parts = match.kwargs["first"], match.kwargs["second"]
-        rope_nodes: list[Any] = [node] if node.target == "rope" else [x for x in node.all_input_nodes if x not in parts]
+        rope_nodes: list[Any] = [node] if node.target == "rope" else [x for x in node.args[:2] if x not in parts]
         ropes = tuple(Rope(*rope.args) for rope in rope_nodes)
         norms = tuple(norm for norm in map(_norm, parts) if norm and holds(norm.x, value_of(node).dtype))
         fits = len(norms) == 2 and len(shape_of(node)) == 4 and all(map(_has_a_row_per_token, ropes))
