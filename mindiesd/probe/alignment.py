@@ -4,6 +4,7 @@ import difflib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .dump import Call, Run
 
@@ -79,8 +80,13 @@ def _in_order(pairs: list[Pair]) -> list[Pair]:
     return sorted(pairs, key=lambda pair: places[id(pair)])
 
 
-def align(a: Run, b: Run, operators: bool) -> tuple[list[Pair], list[str]]:
-    """Returns the pairs in the order that their calls returned, and the reasons why some are loose."""
+class Alignment(NamedTuple):
+    pairs: list[Pair]  # in the order that their calls returned
+    reasons: list[str]  # why some are loose
+    overrun: list[Pair]  # what one run did after the other was cut short
+
+
+def align(a: Run, b: Run, operators: bool) -> Alignment:
     left, right = _groups(a, operators), _groups(b, operators)
     groups = [(left.get(key, []), right.get(key, [])) for key in left | right]
     pairs = [Pair(x[0] if x else None, y[0] if y else None) for x, y in groups if (x or y)[0].kind == "module"]
@@ -92,17 +98,19 @@ def align(a: Run, b: Run, operators: bool) -> tuple[list[Pair], list[str]]:
             pairs += _pair_operators(x, y, other_device or other_mode, other_dtypes)
     pairs = _in_order(pairs)
 
-    # What one run did after the other was cut short is no difference, nor is a collective that was then in flight.
+    # A run that was cut short lacks the calls after that, and the collectives that were then in flight.
     last_shared = max((i for i, pair in enumerate(pairs) if pair.a and pair.b), default=-1)
-    pairs = [
-        pair
-        for i, pair in enumerate(pairs)
-        if not ((a.cut and not pair.a) or (b.cut and not pair.b))
-        or (i < last_shared and pair.call.kind != "collective")
-    ]
+    kept, overrun = [], []
+    for i, pair in enumerate(pairs):
+        if not ((a.cut and not pair.a) or (b.cut and not pair.b)) or (
+            i < last_shared and pair.call.kind != "collective"
+        ):
+            kept.append(pair)
+        elif not pair.loose and pair.call.kind != "collective":
+            overrun.append(pair)
     reasons = {
         "The devices differ, so an operator in only one run is not a difference.": other_device,
         "Only one run used inference_mode, so an operator in only one run is not a difference.": other_mode,
         "The dtypes differ, so casts, copies and views are not lined up.": other_dtypes,
     }
-    return pairs, [reason for reason, applies in reasons.items() if applies and operators]
+    return Alignment(kept, [reason for reason, applies in reasons.items() if applies and operators], overrun)

@@ -165,6 +165,21 @@ class _Judge:
         return finding(None, not inputs, problems), bool(outputs) and _nans(a.outputs) != _nans(b.outputs)
 
 
+def _other_ending(rank: int, runs: tuple[Run, Run], overrun: list[Pair]) -> Finding | None:
+    if runs[0].cut == runs[1].cut and not overrun:
+        return None
+    problem = ", and ".join(
+        f"{name} was cut short ({run.cut})" if run.cut else f"{name} finished"
+        for name, run in zip("AB", runs, strict=True)
+    )
+    if not overrun:
+        step = max((call.step for run in runs for call in run.calls), default=0)
+        return Finding(rank, step, None, 0, False, "end", "end", None, False, [problem])
+    call, further = overrun[0].call, "A" if overrun[0].a else "B"
+    place = rank, call.step, call.module, call.repeat, call.backward, "end", call.name
+    return Finding(*place, further, False, [f"{problem}; only {further} got this far"])
+
+
 def compare(
     a: Path,
     b: Path,
@@ -192,7 +207,7 @@ def compare(
                 report.complete = False
                 notes[f"Rank {rank} of {name} was cut short ({run.cut}), and is compared as far as it goes."] += 1
         notes["Only one run has operators, so only modules are compared."] += runs[0].operators != runs[1].operators
-        pairs, reasons = align(*runs, operators and all(run.operators for run in runs))
+        pairs, reasons, overrun = align(*runs, operators and all(run.operators for run in runs))
         notes.update(reasons)
         judge, collectives = _Judge(runs, rtol, atol, notes), 0
         for place, pair in enumerate(track(pairs, rank)):
@@ -202,9 +217,11 @@ def compare(
             difference, nan = judge.judge(rank, pair)
             if difference:
                 found.append(((pair.call.step, collectives, place), difference, nan))
+        if ending := _other_ending(rank, runs, overrun):
+            found.append(((ending.step, collectives, len(pairs)), ending, False))
         report.rtol = max(report.rtol, judge.rtol)
         report.largest_accepted = max(report.largest_accepted, judge.largest_accepted)
-    if not report.compared and not found:
+    if not report.compared and all(difference.kind == "end" for _, difference, _ in found):
         raise UnreadableDump(f"nothing to compare: {a} and {b} have no call in common")
     found.sort(key=lambda item: item[0])
     report.differences = [difference for _, difference, _ in found]

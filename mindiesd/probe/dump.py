@@ -1,9 +1,13 @@
 """The files of a dump. docs/probe.md describes them, and every version ever written must stay readable."""
 
+import contextlib
 import dataclasses
+import fcntl
 import json
+import os
 import re
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -61,28 +65,61 @@ def _tensor_file(folder: Path, call: Call) -> Path:
     return folder / f"{call.index:d}.safetensors"
 
 
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Keeps other writers out. The system ends the claim if this process dies."""
+    owner, descriptor = os.getpid(), os.open(folder, os.O_RDONLY)
+    try:
+        _lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        if os.getpid() == owner:  # forked workers share the lock, and may outlive the recording
+            _lock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def _lock(descriptor: int, operation: int) -> None:
+    try:
+        fcntl.flock(descriptor, operation)
+    except OSError as error:
+        if isinstance(error, BlockingIOError):  # the others mean a cluster file system that has no locks
+            raise
+
+
 class Writer:
     def __init__(self, directory: Path, rank: int, operators: bool, overwrite: bool) -> None:
         self._folder = directory / f"rank{rank}"
         self._lock = threading.Lock()  # autograd has a thread per device
+        self._process, self._held = os.getpid(), contextlib.ExitStack()
         calls = self._folder / _CALLS
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
+            self._held.enter_context(_claimed(self._folder))
             if overwrite:
                 saved = (path for path in self._folder.glob("*.safetensors") if path.stem.isdecimal())
                 for path in (*saved, calls):
                     path.unlink(missing_ok=True)
             self._file = calls.open("x", encoding="utf-8", buffering=1)  # by line, so that a crash loses one at most
+        except BlockingIOError:
+            raise ParametersInvalid(f"cannot record into {self._folder}: another process is recording there") from None
         except OSError as error:
+            self._held.close()
             problem = "it has a dump; pass overwrite=True to replace it" if calls.is_file() and not overwrite else error
             raise ParametersInvalid(f"cannot record into {self._folder}: {problem}") from None
         self._line(format=FORMAT, version=VERSION, rank=rank, operators=operators, torch=str(torch.__version__))
+
+    @property
+    def is_inherited(self) -> bool:
+        """This process was forked from the one that is recording, as a data loader's workers are."""
+        return os.getpid() != self._process
 
     def _line(self, **fields: Any) -> None:
         with self._lock:
             self._file.write(json.dumps(fields, default=vars, allow_nan=False, separators=(",", ":")) + "\n")
 
     def write(self, call: Call, tensors: dict[str, Tensor]) -> None:
+        if self.is_inherited:
+            return
         if tensors:
             from safetensors.torch import save_file
 
@@ -93,8 +130,9 @@ class Writer:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        with self._file:
-            self._line(kind="end", error=error and error.__name__)
+        with self._held, self._file:
+            if not self.is_inherited:
+                self._line(kind="end", error=error and error.__name__)
 
 
 class UnreadableDump(Exception):

@@ -40,7 +40,7 @@ _IGNORES_VALUES = re.compile(r"aten::(new_|.*_like$)|.*(barrier_?|wait_tensor|_w
 _WRITES_SOME = re.compile(r"aten::_?(index|scatter|masked|put).*_$")
 _SCRATCH = re.compile(r"(workspace|reserve|philox_seed|philox_offset|rng_state|unused)$")
 _PLAIN = (bool, int, float, complex, str, type(None))
-_one_at_a_time = threading.Lock()
+_one_at_a_time: dict[int, threading.Lock] = {}  # by process, so that a forked worker can make a dump of its own
 
 
 def _tensors(value: Any, name: str = "", parents: tuple[int, ...] = ()) -> dict[str, Tensor]:
@@ -147,7 +147,7 @@ class _Recorder:
         path = self._position.paths.get(id(module))
         if wraps_a_compiled_module(module) or was_compiled_in_place(module):
             self._warn_once("compiled modules run eagerly while the probe records")
-        if path is None:
+        if path is None or self._writer.is_inherited:
             return run(module, *args, **kwargs)
         if not self.interceptor.watches_this_thread():
             self._warn_once("the probe skips calls that come from another thread or from inside an operator")
@@ -165,7 +165,7 @@ class _Recorder:
 
     def _on_operator(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = schema_of(op).name
-        if _BOOKKEEPING.match(name):
+        if _BOOKKEEPING.match(name) or self._writer.is_inherited:
             return run_operator(op, args, kwargs)
         moves = op.is_view or torch.Tag.inplace_view in op.tags or _COPIES.match(name)
         kind = "move" if moves else "collective" if "c10d" in op.namespace else "operator"
@@ -235,10 +235,11 @@ def record(
         isinstance(pattern, str) and fnmatch.filter(position.paths.values(), pattern) for pattern in patterns
     ):
         raise ParametersInvalid(f"tensors must be a bool, or patterns that each match a module's path, got {tensors!r}")
-    if not _one_at_a_time.acquire(blocking=False):
+    lock = _one_at_a_time.setdefault(os.getpid(), threading.Lock())
+    if not lock.acquire(blocking=False):
         raise ParametersInvalid("record cannot start while another recording is open in this process")
     with contextlib.ExitStack() as stack:
-        stack.callback(_one_at_a_time.release)
+        stack.callback(lock.release)
         # Left to itself, dynamo would meet the dispatch mode and give those functions up for good.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         writer = stack.enter_context(Writer(Path(directory), current_rank(), operators, overwrite))

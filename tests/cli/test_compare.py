@@ -1,3 +1,4 @@
+import contextlib
 import math
 import shutil
 from pathlib import Path
@@ -204,10 +205,33 @@ def test_a_dump_cut_anywhere_compares_as_far_as_it_goes(good, other):
     shutil.copytree(good, other)
     for end in range(len(text) // 4, len(text) - 2, len(text) // 7):
         report = compare(good, edit(other, lambda _, end=end: text[:end]))
-        assert (report["agree"], report["complete"]) == (True, False)
+        assert (report["agree"], report["complete"]) == (False, False)
+        assert [each["kind"] for each in report["differences"]] == ["end"]
         assert report["compared"] == text[: end + 1].count(b"\n") - 1
     edit(dump(other, network(torch.sin), sample(), overwrite=True), lambda text: text[:-200])
     assert place(compare(other, good)["first_divergence"]) == ("1", "Apply")
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "problem"),
+    [
+        ((3, None), (1, MemoryError), "A finished, and B was cut short (it raised MemoryError); only A got this far"),
+        ((2, KeyboardInterrupt), (2, None), "A was cut short (it raised KeyboardInterrupt), and B finished"),
+        ((1, MemoryError), (2, MemoryError), "only B got this far"),
+        ((1, MemoryError), (1, ValueError), "it raised ValueError"),
+        ((2, MemoryError), (2, MemoryError), None),
+    ],
+)
+def test_runs_that_end_differently_differ(a, b, problem, tmp_path):
+    model = network()
+    for name, (steps, error) in (("a", a), ("b", b)):
+        with contextlib.suppress(*filter(None, [error])), probe.record(model, tmp_path / name, operators=False):
+            for _ in range(steps):
+                model(sample())
+            if error:
+                raise error
+    differences = compare(tmp_path / "a", tmp_path / "b")["differences"]
+    assert [problem in each["problems"][0] for each in differences] == ([True] if problem else [])
 
 
 def test_a_dump_saved_again_on_windows(good, other):

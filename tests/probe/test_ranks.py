@@ -55,7 +55,7 @@ def test_a_fault_is_found_on_its_own_rank(dumps):
 
 def test_a_killed_run_compares_as_far_as_it_goes(dumps):
     report = compare(dumps / "whole", dumps / "killed")
-    assert (report["agree"], report["complete"], report["compared"]) == (True, False, 2)
+    assert (report["agree"], report["complete"], report["compared"]) == (False, False, 2)
 
 
 def test_log_lines_take_their_rank_from_the_process_group(dumps):

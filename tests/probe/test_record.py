@@ -231,7 +231,7 @@ def test_an_exception_passes_through_and_leaves_nothing_behind(tmp_path):
         dump(tmp_path / "a", network(lambda x: 1 / 0), sample())
     assert torch.nn.Module.__call__ is call
     report = compare(tmp_path / "a", dump(tmp_path / "b", network(), sample()))
-    assert (report["agree"], report["complete"], report["compared"]) == (True, False, 3)
+    assert (report["agree"], report["complete"], report["compared"]) == (False, False, 3)
     assert "ZeroDivisionError" in report["notes"][0]
 
 
