@@ -98,6 +98,10 @@ def build(root: Path, target: Target, work: Path, output: Path) -> None:
         "MINDIESD_WERROR": os.environ.get("MINDIESD_WERROR", "0"),
     }
     cmake = _tool("cmake", "CMAKE_BIN_DIR")
+    if stamp.damage(output):
+        # Ninja and CMake go by dates, and would take a damaged library for a current one.
+        for library in {*work.rglob("*.so"), *output.glob("*.so")}:
+            library.unlink()
 
     def compile_with(**more: object) -> None:
         definitions = [f"-D{name}={value}" for name, value in (options | more).items()]
@@ -114,5 +118,4 @@ def build(root: Path, target: Target, work: Path, output: Path) -> None:
     if skipped["hopper"]:
         compile_with(MINDIESD_HOPPER=0)
     _run(cmake, "--install", work, "--prefix", output)
-    files = sorted(path.name for path in output.glob("*.so"))
-    stamp.write(output, wanted | {"files": files, "skipped": skipped})
+    stamp.write(output, wanted | stamp.inventory(output) | {"skipped": skipped})

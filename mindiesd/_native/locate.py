@@ -37,7 +37,7 @@ def _build_once(output: Path, work: Path | None, target: Target, wanted: stamp.S
         with FileLock(output.with_suffix(".lock")):
             # Another process may have built it while this one waited.
             if stamp.mismatch(output, wanted) is not None:
-                logger.warning("%s. Building once into %s ...", reason, output)
+                logger.warning("%s. Building once into %s ...", "; ".join(stamp.damage(output)) or reason, output)
                 with tempfile.TemporaryDirectory() as temporary:
                     build(SOURCES, target, work or Path(temporary), output)
     except OSError as error:

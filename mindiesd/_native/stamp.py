@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,27 @@ def write(folder: Path, stamp: Stamp) -> None:
     partial.replace(folder / FILE_NAME)
 
 
+def inventory(folder: Path) -> Stamp:
+    """The fields that describe the libraries in `folder`."""
+    paths = sorted(folder.glob("*.so"))
+    return {"files": [path.name for path in paths], "crc32": {path.name: _checksum(path) for path in paths}}
+
+
+def _checksum(path: Path) -> int | None:
+    try:
+        return zlib.crc32(path.read_bytes())
+    except OSError:
+        return None
+
+
+def damage(folder: Path) -> list[str]:
+    """Loading a library that a full disk or an interrupted copy has cut short would kill the process."""
+    found = read(folder) or {}
+    missing = [name for name in found.get("files", []) if not (folder / name).exists()]
+    changed = [name for name, crc in found.get("crc32", {}).items() if _checksum(folder / name) != crc]
+    return [f"{name} is {'missing' if name in missing else 'damaged'}" for name in dict.fromkeys(missing + changed)]
+
+
 def mismatch(folder: Path, wanted: Stamp) -> str | None:
     """Why the libraries in `folder` cannot be used, or None if they can."""
     found = read(folder)
@@ -59,5 +81,4 @@ def mismatch(folder: Path, wanted: Stamp) -> str | None:
         for key, value in wanted.items()
         if found.get(key) != value
     ]
-    differences += [f"{file} is missing" for file in found.get("files", []) if not (folder / file).exists()]
-    return "; ".join(differences) or None
+    return "; ".join(differences + damage(folder)) or None

@@ -1,11 +1,12 @@
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from mindiesd._native import builder, stamp
+from mindiesd._native import builder, locate, stamp
 from mindiesd._native.loader import native
 
 from ..helpers import ROOT, run_python
@@ -40,7 +41,7 @@ class TestLoadModes:
         error = stale.run(check=False, CXX="/no/such/compiler", MINDIESD_CACHE_DIR=str(tmp_path)).stderr
         assert "it needs a C++20 compiler" in error
 
-    def test_dev_compiles_only_what_changed(self, installed, tmp_path):
+    def test_dev_compiles_only_what_changed_or_was_damaged(self, installed, tmp_path):
         shutil.copytree(installed.packages / "mindiesd", tmp_path / "mindiesd")
         settings = {"MINDIESD_LOAD": "dev", "PYTHONPATH": str(tmp_path), "MINDIESD_CACHE_DIR": str(tmp_path / "cache")}
         installed.run(**settings)
@@ -50,6 +51,9 @@ class TestLoadModes:
         source.write_text(source.read_text().replace('"compiler"', '"edited"'))
         installed.run("import mindiesd; mindiesd._native.loader.native.facts.edited", **settings)
         assert [path.name for path, time in objects.items() if path.stat().st_mtime_ns != time] == ["module.cpp.o"]
+        for library in tmp_path.glob("cache/**/libmindiesd_ops.so"):
+            os.truncate(library, library.stat().st_size // 2)
+        assert "libmindiesd_ops.so is damaged. Building once" in installed.run(**settings).stderr
 
     def test_an_unknown_mode(self, installed):
         assert "must be auto, release or dev, got 'fast'" in installed.run(check=False, MINDIESD_LOAD="fast").stderr
@@ -79,6 +83,18 @@ def test_which_stamps_fit(tmp_path):
     assert reason == "built for torch_npu None, but this is 2.13.0; gone.so is missing"
     (tmp_path / "stamp.json").write_text('{"cut": ')
     assert stamp.mismatch(tmp_path, {}) == "no finished build was found"
+
+
+@pytest.mark.parametrize("content", [b"", b"a lib", b"a lib" + bytes(4)])
+def test_a_damaged_library_is_never_loaded(content, tmp_path, monkeypatch):
+    (tmp_path / "lib.so").write_bytes(b"a library")
+    stamp.write(tmp_path, stamp.required(ROOT, native.target) | stamp.inventory(tmp_path))
+    monkeypatch.setattr(locate, "PREBUILT", tmp_path)
+    monkeypatch.setenv("MINDIESD_LOAD", "release")
+    assert locate.library_folder(native.target) == tmp_path
+    (tmp_path / "lib.so").write_bytes(content)
+    with pytest.raises(ImportError, match=r"lib\.so is damaged"):
+        locate.library_folder(native.target)
 
 
 def test_an_old_torch_is_refused_before_compiling(tmp_path):
