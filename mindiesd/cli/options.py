@@ -3,14 +3,16 @@
 import difflib
 import re
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import torch
 import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from typer.core import TyperCommand
 
 from .._native.loader import native
 from ..testing import RECORDS
@@ -23,12 +25,25 @@ Names = Annotated[
     list[str] | None,
     typer.Argument(metavar="[OP]...", help="Names, or numbers from `mindiesd ops`.", show_default="all"),
 ]
-NamesFile = Annotated[Path | None, typer.Option("--file", "-f", help="A text file of more; # starts a comment.")]
+NamesFile = Annotated[
+    list[Path] | None, typer.Option("--file", "-f", help="A text file of more; # starts a comment. May be repeated.")
+]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or npu, with or without an index.", show_default="an accelerator, or cpu")
 ]
 Dtypes = Annotated[list[str] | None, typer.Option("--dtype", help="float32, float16 or bfloat16. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Command(TyperCommand):
+    """Says so when an option that takes one value is given several, since only the last one counts."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        uses: Counter[Any] = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option, count in uses.items():
+            if count > 1 and not (option.multiple or option.is_flag):
+                print(f"warning: {option.opts[0]} takes one value, so only its last is used", file=sys.stderr)
+        return super().parse_args(ctx, args)
 
 
 def fail(message: str) -> NoReturn:
@@ -51,16 +66,17 @@ def _read_names(path: Path) -> list[str]:
     return [line.partition("#")[0] for line in lines]
 
 
-def choose(given: Sequence[str] | None, file: Path | None, extras: Sequence[str] = ()) -> list[str]:
+def choose(given: Sequence[str] | None, files: Sequence[Path] | None, extras: Sequence[str] = ()) -> list[str]:
     """Short names, in the order given. "all" is every operator, and none of the `extras`."""
     operators = [record.name for record in RECORDS]
     meanings = {alias: [r.name] for r in RECORDS for name in r.operators for alias in (name, name.split("::")[1])}
     meanings |= {str(number): [name] for number, name in enumerate(operators, 1)}
     meanings |= {name: [name] for name in (*operators, *extras)} | {"all": operators}
-    if not given and file is None:
+    if not given and not files:
         return operators
     chosen = []
-    for word in re.findall(r"[^\s,;]+", " ".join([*(given or ()), *(_read_names(file) if file else ())])):
+    lines = [line for file in files or () for line in _read_names(file)]
+    for word in re.findall(r"[^\s,;]+", " ".join([*(given or ()), *lines])):
         key = word.lower().removeprefix("torch.ops.").replace(".", "::").replace("-", "_")
         key = key.lstrip("0") if key.isdecimal() else key
         if key in meanings:
@@ -69,7 +85,8 @@ def choose(given: Sequence[str] | None, file: Path | None, extras: Sequence[str]
             fail(f"operators are numbered from 1 to {len(operators)}, got {word[:80]}")
         else:
             fail_unknown("operator", word, [*operators, *extras])
-    return list(dict.fromkeys(chosen)) or fail(f"no operator is named{f' in {file}' if file else ''}")
+    where = f" in {' or '.join(map(str, files))}" if files else ""
+    return list(dict.fromkeys(chosen)) or fail(f"no operator is named{where}")
 
 
 def _why_unavailable(device_type: str) -> str | None:

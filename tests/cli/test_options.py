@@ -1,0 +1,17 @@
+import typer
+from typer.testing import CliRunner
+
+from mindiesd.cli import options
+from mindiesd.cli.check import check
+
+
+def test_no_repeated_option_is_lost_in_silence(tmp_path):
+    app = typer.Typer()
+    app.command(cls=options.Command)(check)
+    words = ["--sample", "plain", "--sample=empty", "--dtype", "fp16", "--dtype", "fp32", "--json", "--json"]
+    for name in ("rms_norm", "fast_gelu"):
+        (tmp_path / name).write_text(name)
+        words += ["-f", str(tmp_path / name)]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert '"rms_norm"' in result.stdout and '"fast_gelu"' in result.stdout
+    assert result.stderr == "warning: --sample takes one value, so only its last is used\n"
