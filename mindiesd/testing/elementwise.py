@@ -48,7 +48,7 @@ RECORDS = (
         widened(lambda a: (a["x"] * a["scale"] + a["y"],)),
         (
             sample("plain", lambda d: {"x": d(5, 8).T, "y": d(5, 8).T, "scale": 0.375}),
-            sample("scale_overflows_float16", lambda d: {"x": d(3, 40) / 1000, "y": d(3, 40), "scale": 1e5}),
+            sample("scale_overflows_float16", lambda d: {"x": d(3, 40) / 1000, "y": d(3, 40), "scale": 8e4}),
             sample(
                 "scale_near_1",
                 lambda d: {"x": d(1, 1).expand(3, 9), "y": -Draw(d.dtype)(1, 1).expand(3, 9), "scale": 1 + 2**-12},
