@@ -76,7 +76,8 @@ const Schema kSteps[] = {
     // attend.py
     {"attend",
      "(Tensor query, Tensor key, Tensor value, Tensor? blocks, Tensor? counts, Tensor? key_means, Tensor? value_means, "
-     "Tensor? bias, SymInt block, int group, float scale, int inner_precise, bool wants_lse) -> (Tensor, Tensor)"},
+     "Tensor? bias, Tensor? slope, SymInt block, int group, float scale, int inner_precise, bool wants_lse) -> "
+     "(Tensor, Tensor)"},
     // attend_backward.py
     {"attend_backward",
      "(Tensor grad_out, Tensor grad_lse, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor? "
@@ -90,12 +91,22 @@ const Schema kSteps[] = {
     {"pool_groups", "(Tensor key, Tensor value, SymInt block, int group) -> (Tensor, Tensor, Tensor)"},
     {"merge_means",
      "(Tensor(a!) out, Tensor(b!) lse, Tensor query, Tensor mask, Tensor key_means, Tensor value_means, Tensor bias, "
-     "int block, int group, float scale) -> ()"},
+     "Tensor? slope, int block, int group, float scale) -> ()"},
     {"means_backward",
-     "(Tensor grad_out, Tensor grad_lse, Tensor out, Tensor lse, Tensor query, Tensor key, Tensor blocks, Tensor? "
-     "counts, "
-     "Tensor key_means, Tensor value_means, Tensor bias, SymInt block, int group, float scale) -> (Tensor, Tensor, "
-     "Tensor, Tensor)"},
+     "(Tensor grad_out, Tensor grad_lse, Tensor out, Tensor lse, Tensor query, Tensor key, Tensor blocks, "
+     "Tensor? counts, Tensor key_means, Tensor value_means, Tensor bias, Tensor? slope, SymInt block, int group, "
+     "float scale) -> Tensor[]"},
+    // clusters.py
+    {"score_metric", "(Tensor judges, Tensor members, SymInt heads, float mean_weight) -> Tensor"},
+    {"cluster_tokens", "(Tensor x, Tensor members, Tensor metric, SymInt block, int group) -> Tensor"},
+    // summaries.py
+    {"summarise_groups",
+     "(Tensor query, Tensor key, Tensor value, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, "
+     "Tensor, Tensor, Tensor, Tensor)"},
+    // harmful_blocks.py
+    {"harmful_blocks",
+     "(Tensor query, Tensor key_means, Tensor bias, Tensor variance, SymInt free_rows, SymInt free_columns, SymInt "
+     "block, int group, float scale, SymInt keep) -> Tensor"},
     // windows.py
     {"window_order",
      "(SymInt tokens, SymInt[] starts, SymInt[] frames, SymInt[] heights, SymInt[] widths, SymInt block, "
@@ -112,8 +123,9 @@ const Schema kSteps[] = {
     {"attend_densely_with_lse", "(Tensor query, Tensor key, Tensor value, float scale) -> (Tensor, Tensor)"},
 };
 
-// How csrc/cuda reaches its kernels.
+// How C++ reaches Python, and CUDA's kernels.
 const Schema kLaunches[] = {
+    {"run_signal_handlers", "() -> ()"},
     {"attend_run", kAttendRunArguments + " -> str"},
     {"attend_run_hopper", kAttendRunArguments + " -> ()"},
     // A RowGrid: see csrc/ops/rows.h.

@@ -9,10 +9,12 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
+from ._torch import runs_while_tracing
 from .utils import ParametersInvalid
 
 _ARGUMENT_ERROR = "invalid argument: "
 _TYPE_ERROR = "() Expected a value of type"  # from matching the schema
+_warned: set[str] = set()
 
 
 def call_checked(op: Callable[..., Any], *args: Any, renamed: dict[str, str] | None = None, **kwargs: Any) -> Any:
@@ -82,6 +84,13 @@ def as_truth(value: object, name: str) -> bool:
     ):
         raise ParametersInvalid(f"{name} must be a bool, got {value!r}")
     return bool(value)
+
+
+@runs_while_tracing
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=3)
 
 
 def warn_unknown(function: str, keywords: Iterable[str], known: tuple[str, ...]) -> None:

@@ -4,7 +4,10 @@ Each is imported when first used, because some would load the compiler.
 """
 
 import pkgutil
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 PRIVATE_NAMES = {
     # The dispatcher
@@ -52,6 +55,12 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     found = globals()[name] = pkgutil.resolve_name(PRIVATE_NAMES[name])
     return found
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """torch.compiler.assume_constant_result, which would load the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def schema_of(operator: Any) -> Any:

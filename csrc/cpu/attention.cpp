@@ -2,12 +2,12 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
 #include <span>
 
 #include "cpu/isa.h"
 #include "cpu/operands.h"
+#include "cpu/tasks.h"
 #include "ops/attention_operators.h"
 
 namespace mindiesd::cpu {
@@ -27,7 +27,7 @@ class RunAttention {
       : call_(call),
         run_(run),
         kernels_(*current_instruction_set().kernels),
-        kernel_(attention_kernel(kernels_, call.query.scalar_type())),
+        kernel_(kernels_.attention[kernel_index(call.query.scalar_type())]),
         query_(with_contiguous_rows(call.queries_of(run, call.query))),
         key_(with_contiguous_rows(call.keys_of(run, call.key))),
         value_(with_contiguous_rows(call.keys_of(run, call.value))),
@@ -41,9 +41,13 @@ class RunAttention {
     }
     first_tile_of_block_.push_back(key_tiles_.size());
     if (call.means) {
-      means_ = {with_contiguous_rows(call.means.keys), with_contiguous_rows(call.means.values),
-                with_contiguous_rows(call.means.bias), call.means.group};
+      means_ = call.means;
+      for (at::Tensor* part : {&means_.keys, &means_.values, &means_.bias, &means_.slope}) {
+        if (part->defined()) *part = with_contiguous_rows(*part);
+      }
       add_tiles(0, means_.keys.size(2));
+      slope_offset_ = head_bytes_;
+      if (means_.slope.defined()) head_bytes_ += kernel_.packed_bytes(call.head_dim, call.head_dim);
     }
   }
 
@@ -56,7 +60,7 @@ class RunAttention {
     for (int64_t first = 0; first < heads; first += wave) {
       const int64_t count = std::min(wave, heads - first);
       pack_heads(first, count, packed.data_ptr<uint8_t>());
-      attend(longest_first(first, count), packed.data_ptr<uint8_t>(), scratch.data_ptr<uint8_t>(), threads);
+      attend(longest_first(first, count), packed.data_ptr<uint8_t>(), scratch.data_ptr<uint8_t>());
     }
   }
 
@@ -94,6 +98,10 @@ class RunAttention {
         kernel_.pack(rows_from(of_means ? means_.keys : key_, sample, head, tile.first_key),
                      rows_from(of_means ? means_.values : value_, sample, head, tile.first_key), tile.keys,
                      call_.head_dim, packed + i / tiles * head_bytes_ + tile.offset);
+        if (means_.slope.defined() && i % tiles == 0) {
+          kernel_.pack_slope(rows_from(means_.slope, sample, head, 0), call_.head_dim,
+                             packed + i / tiles * head_bytes_ + slope_offset_);
+        }
       }
     });
   }
@@ -115,24 +123,28 @@ class RunAttention {
     return tasks;
   }
 
-  void attend(const std::vector<Task>& tasks, const uint8_t* packed, uint8_t* scratch, int64_t threads) const {
+  void attend(const std::vector<Task>& tasks, const uint8_t* packed, uint8_t* scratch) const {
     const auto indices = indices_.accessor<const int32_t, 4>();
-    std::atomic<size_t> next{0};
-    at::parallel_for(0, std::min<int64_t>(threads, tasks.size()), 1, [&](int64_t worker, int64_t) {
+    const auto attend_one = [&](int64_t worker, int64_t number) {
+      const Task& task = tasks[number];
+      const uint8_t* head = packed + task.packed_head * head_bytes_;
+      QueryTile queries = query_tile(task);
       std::vector<KeyTile> selected;
       std::vector<float> bias;
-      for (size_t i = next++; i < tasks.size(); i = next++) {
-        const Task& task = tasks[i];
-        selected.clear();
-        for (int64_t entry = 0; entry < task.blocks_selected; ++entry) {
-          for (const PackedTile& tile : tiles_of(indices[task.sample][task.head][task.block][entry])) {
-            selected.push_back({packed + task.packed_head * head_bytes_ + tile.offset, tile.keys});
-          }
-        }
-        if (means_) select_means(task, packed + task.packed_head * head_bytes_, bias, selected);
-        kernel_.attend(query_tile(task), selected.data(), selected.size(),
-                       scratch + worker * kernel_.scratch_bytes(call_.head_dim), aten_matrix_unit);
+      if (means_) select_means(task, head, bias, selected);
+      if (means_.slope.defined()) {
+        queries.slope = head + slope_offset_;
+        queries.sloped_tiles = selected.size();
       }
+      for (int64_t entry = 0; entry < task.blocks_selected; ++entry) {
+        for (const PackedTile& tile : tiles_of(indices[task.sample][task.head][task.block][entry])) {
+          selected.push_back({head + tile.offset, tile.keys});
+        }
+      }
+      kernel_.attend(queries, selected.data(), selected.size(),
+                     scratch + worker * kernel_.scratch_bytes(call_.head_dim), aten_matrix_unit);
+    };
+    share_out(tasks.size(), attend_one, [&] {
       if (kernels_.needs_matrix_unit) at::native::cpublas::brgemm_release();
     });
   }
@@ -179,7 +191,7 @@ class RunAttention {
   Means means_;
   std::vector<PackedTile> key_tiles_;  // block after block, and then those of the means
   std::vector<size_t> first_tile_of_block_;
-  int64_t head_bytes_ = 0;
+  int64_t head_bytes_ = 0, slope_offset_ = 0;
 };
 
 AttentionResult attend(const Attention& call, const BlockTables& tables) {

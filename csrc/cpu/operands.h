@@ -14,9 +14,10 @@ inline void aten_matrix_unit(int m, int n, int k, bool accumulate, const void* a
                               static_cast<const at::BFloat16*>(b), c, /*is_vnni=*/true);
 }
 
-inline const AttentionKernel& attention_kernel(const Kernels& kernels, at::ScalarType type) {
-  const Dtype dtype = type == at::kFloat ? Dtype::kFloat32 : type == at::kHalf ? Dtype::kFloat16 : Dtype::kBFloat16;
-  return kernels.attention[static_cast<int>(dtype)];
+inline int kernel_index(at::ScalarType type) {
+  return static_cast<int>(type == at::kFloat  ? Dtype::kFloat32
+                          : type == at::kHalf ? Dtype::kFloat16
+                                              : Dtype::kBFloat16);
 }
 
 inline at::Tensor with_contiguous_rows(const at::Tensor& tensor) {

@@ -136,10 +136,10 @@ Attention check_attention(const AttentionArguments& given, const AttentionArgume
   return call;
 }
 
-Means check_means(const Attention& call, const OptionalTensor& keys, const OptionalTensor& values,
-                  const OptionalTensor& bias, int64_t group) {
-  const Means means{or_undefined(keys), or_undefined(values), or_undefined(bias), group};
-  if (!means.keys.defined()) return {};
+void check_means(const Attention& call) {
+  const Means& means = call.means;
+  if (!means) return;
+  const int64_t group = means.group;
   CHECK_ARGUMENT(means.values.defined() && means.bias.defined(), "key_means needs value_means and bias");
   check_between(group, "group", 1, kMaxSampleTokens);
   check_alike(means.keys, "key_means", call.query, "query");
@@ -155,17 +155,20 @@ Means check_means(const Attention& call, const OptionalTensor& keys, const Optio
   CHECK_ARGUMENT(means.bias.sizes() == shape.slice(0, 3) && means.bias.scalar_type() == at::kFloat,
                  "bias must be float32 of shape ", shape.slice(0, 3), ", got ", means.bias.scalar_type(), " of shape ",
                  means.bias.sizes());
-  return means;
+  if (!means.slope.defined()) return;
+  check_alike(means.slope, "slope", call.query, "query");
+  CHECK_ARGUMENT(means.slope.sizes().equals({sizes[0], sizes[1], call.head_dim, call.head_dim}),
+                 "slope must hold a square of the head size for each key head, got shape ", means.slope.sizes());
 }
 
 void merge_means(const Attention& call, const at::Tensor& mask, const AttentionResult& result) {
   using T = const at::Tensor&;
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("mindiesd_internal::merge_means", "")
-                             .typed<void(T, T, T, T, T, T, T, int64_t, int64_t, double)>();
+                             .typed<void(T, T, T, T, T, T, T, const OptionalTensor&, int64_t, int64_t, double)>();
   const Means& means = call.means;
-  op.call(result.out, result.lse, call.query, mask, means.keys, means.values, means.bias, call.block_kv, means.group,
-          call.scale);
+  op.call(result.out, result.lse, call.query, mask, means.keys, means.values, means.bias,
+          means.slope.defined() ? OptionalTensor(means.slope) : std::nullopt, call.block_kv, means.group, call.scale);
 }
 
 void fill_padding_rows(const Attention& call, const at::Tensor& result, double value) {

@@ -26,6 +26,7 @@ struct SampleRun {
 struct Means {
   at::Tensor keys, values;  // [samples, kv_heads, groups, head_dim]
   at::Tensor bias;          // float32 [samples, kv_heads, groups], added to the scaled scores
+  at::Tensor slope;  // [samples, kv_heads, head_dim, head_dim] or undefined; query @ slope is added to every mean value
   int64_t group = 0;
 
   explicit operator bool() const { return keys.defined(); }
@@ -75,8 +76,7 @@ struct AttentionArgumentNames {
 };
 
 Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names);
-Means check_means(const Attention& call, const OptionalTensor& keys, const OptionalTensor& values,
-                  const OptionalTensor& bias, int64_t group);
+void check_means(const Attention& call);
 
 // Adds the call's means to a result over the blocks of `mask`, for devices whose attention kernel does not take them.
 void merge_means(const Attention& call, const at::Tensor& mask, const AttentionResult& result);

@@ -73,8 +73,8 @@ struct AttentionOperators {
   static TwoTensors internal(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                              const OptionalTensor& blocks, const OptionalTensor& counts,
                              const OptionalTensor& key_means, const OptionalTensor& value_means,
-                             const OptionalTensor& bias, int64_t block, int64_t group, double scale,
-                             int64_t inner_precise, bool wants_lse) {
+                             const OptionalTensor& bias, const OptionalTensor& slope, int64_t block, int64_t group,
+                             double scale, int64_t inner_precise, bool wants_lse) {
     const int64_t block_shape[] = {block, block};
     Attention call = check_attention({.query = query,
                                       .key = key,
@@ -83,7 +83,8 @@ struct AttentionOperators {
                                       .scale = scale,
                                       .inner_precise = inner_precise},
                                      {"block", "query", "key", "key", "scale"});
-    call.means = check_means(call, key_means, value_means, bias, group);
+    call.means = {or_undefined(key_means), or_undefined(value_means), or_undefined(bias), or_undefined(slope), group};
+    check_means(call);
     call.wants_lse = wants_lse || call.means;
     const auto [out, lse] = kAttend(call, BlockTables::of(call, blocks, counts));
     return {out, lse};

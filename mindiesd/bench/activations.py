@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import sparse_attention
-from .packages import need
-from .race import Unavailable
+from .packages import need, pretrained
 
 MODEL = "facebook/dinov2-small"
 PHOTOGRAPHS = ("astronaut", "coffee", "chelsea", "rocket")  # from scikit-image
@@ -24,10 +23,7 @@ def photograph(name: str, grid: int = GRID) -> Tensor:
 @torch.no_grad()
 def real_layers(image: Tensor) -> list[Layer]:
     """Every second layer."""
-    try:
-        model = need("transformers", "transformers").AutoModel.from_pretrained(MODEL).eval()
-    except OSError as error:
-        raise Unavailable(f"could not download {MODEL}; is there a network? ({str(error).splitlines()[0]})") from None
+    model = pretrained(MODEL)
     projections: dict[str, list[Tensor]] = {"q": [], "k": [], "v": []}
 
     def record(kind: str, module: Any, inputs: Any, output: Tensor) -> None:

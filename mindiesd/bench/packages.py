@@ -16,3 +16,10 @@ def need(module: str, package: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise Unavailable(f"this needs {package}: pip install {package} ({error})") from None
+
+
+def pretrained(name: str, **options: Any) -> Any:
+    try:
+        return need("transformers", "transformers").AutoModel.from_pretrained(name, **options).eval()
+    except OSError as error:
+        raise Unavailable(f"could not download {name}; is there a network? ({str(error).splitlines()[0]})") from None

@@ -23,6 +23,14 @@ def _clips_from_grid(tokens: int, txt_len: int, shape: object, name: str) -> tup
     return (clip,)
 
 
+def _clips_after_text(tokens: int, txt_len: int, shape: object, name: str) -> tuple[Clip, ...]:
+    if shape is not None:
+        return _clips_from_grid(tokens, txt_len, shape, name)
+    if txt_len > tokens:
+        raise ParametersInvalid(f"txt_len must be at most the sequence's {tokens} tokens, got {txt_len}")
+    return (Clip(txt_len, 1, 1, tokens - txt_len),)
+
+
 def _clips_from_spans(tokens: int, spans: object) -> tuple[Clip, ...]:
     if not isinstance(spans, (list, tuple)) or not spans:
         raise ParametersInvalid(f"video_spans must be a non-empty list, got {spans!r}")
@@ -51,12 +59,16 @@ def describe_sequences(
     latent_shape_q: object,
     latent_shape_k: object,
     video_spans: object,
+    needs_grid: bool,
 ) -> tuple[Geometry, Geometry]:
     """Of the queries and of the keys."""
     block, text = as_int(block_size, "block_size", minimum=1), as_int(txt_len, "txt_len")
     if block > MAX_TOKENS:  # no sequence is longer, and positions then fit 32 bits
         block = MAX_TOKENS
-    if video_spans is None:
+    if video_spans is None and not needs_grid:
+        q_clips = _clips_after_text(q_tokens, text, latent_shape_q, "latent_shape_q")
+        k_clips = _clips_after_text(k_tokens, text, latent_shape_k, "latent_shape_k")
+    elif video_spans is None:
         k_shape = latent_shape_q if latent_shape_k is None else latent_shape_k
         q_clips = _clips_from_grid(q_tokens, text, latent_shape_q, "latent_shape_q")
         k_clips = _clips_from_grid(k_tokens, text, k_shape, "latent_shape_k")

@@ -15,14 +15,15 @@ from .._arguments import (
     autocast_operands,
     check_operands,
     softmax_scale,
+    warn_once,
     warn_unknown,
 )
 from ..ops.dense import dense_attention
-from ..sparse import Request, attend_sparsely
+from ..sparse import METHODS, Request, attend_sparsely
 from ..utils import ParametersInvalid
 from .spans import describe_sequences
 
-_SPARSE_TYPES = {"rf_v2": "rainfusion", "rf_v3": "rainfusion"}
+_SPARSE_TYPES = {"clustered": "clustered", "rf_v2": "rainfusion", "rf_v3": "rainfusion"}
 # SGLang always sends these. They tune a quantised precision, which is refused.
 _INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")
 
@@ -53,10 +54,11 @@ def sparse_attention(
     compensate: bool = False,
     **kwargs: Any,
 ) -> Tensor:
-    """Attention over video tokens that skips the key blocks least related to each query block.
+    """Attention that computes only some pairs of query blocks and key blocks exactly.
 
-    Tokens are regrouped into 8x8 windows and cut into blocks. Every sample and head keeps, for each query block, the
-    key blocks whose means score highest. Blocks that hold text or a first frame stay dense.
+    `"clustered"` is the method to use. It groups each head's tokens by content, computes the blocks that matter most,
+    and lets the others take part through their means. It needs no grid. `"rf_v2"` is MindIE-SD's RainFusion 2.0, which
+    groups tokens by position and drops the other blocks. With both, text attends and is attended to exactly.
 
     Args:
         q: `[batch, heads, tokens, head_size]`, or `[batch, tokens, heads, head_size]` for BSND.
@@ -68,21 +70,22 @@ def sparse_attention(
         head_num: The query's head count. Only checked; 1 skips the check.
         input_layout: `"BNSD"` or `"BSND"`.
         inner_precise: 1 lets the NPU compute the softmax of float16 inputs in float16.
-        sparse_type: `"rf_v2"` or `"rf_v3"`, which are the same here. **None means dense**, whatever `sparsity` is.
+        sparse_type: `"clustered"`, or `"rf_v2"` or `"rf_v3"`, which are the same here. **None means dense.**
         txt_len: The number of text tokens, which come before the video's.
         block_size: Tokens per block.
-        latent_shape_q: The video's `(frames, height, width)`.
+        latent_shape_q: The video's `(frames, height, width)`. Clustered attention only checks it, if given.
         latent_shape_k: The keys' grid, if it differs from the queries'.
         video_spans: Instead of `txt_len` and the latent shapes: clips as `{"start": token, "latent_shape": grid}`,
             in order. Tokens outside them are treated as text.
         keep_sink: For `ada_bsa`, which is not supported. No effect.
         keep_recent: Likewise.
         cdf_threshold: Likewise.
-        sparsity: The share of key blocks to drop, from 0 to 1. At least one block is always kept.
+        sparsity: The share of the pairs of blocks to drop, from 0 to 1. RainFusion drops it from each row, and
+            clustered attention from each head as a whole. Every row keeps at least one block.
         precision: Only `"bf16"`, which means no quantisation whatever the dtype.
-        protect_first_frame: Keep each clip's first frame dense. Turn it off for a single image.
-        compensate: Let the dropped blocks take part too, as the means of 32 keys and values at a time, and keep the
-            blocks for which those would stand in worst. It costs about as much as keeping 3% more blocks.
+        protect_first_frame: RainFusion only. Keep each clip's first frame dense. Turn it off for a single image.
+        compensate: RainFusion only. Let the dropped blocks take part as the means of 32 keys and values at a time, as
+            clustered attention always does. It costs about as much as keeping 3% more blocks.
         **kwargs: Ignored with a warning, because some servers pass options of later MindIE-SD releases.
 
     Returns:
@@ -101,9 +104,13 @@ def sparse_attention(
     if as_int(head_num, "head_num") not in (1, heads):
         raise ParametersInvalid(f"head_num must be q's head count, {heads}, or the default 1, got {head_num}")
     scale = softmax_scale(scale, q)
+    if (cdf_threshold, keep_sink, keep_recent) != (1, True, True):
+        warn_once("sparse_attention ignores cdf_threshold, keep_sink and keep_recent, which only 'ada_bsa' would read")
     q, k, v = (x.transpose(token_axis, 2) for x in (q, k, v))
     is_causal, compensate = as_truth(is_causal, "is_causal"), as_flag(compensate, "compensate")
     if sparse_type is None:
+        if sparsity or compensate:
+            warn_once("sparse_attention is dense without a sparse_type, so sparsity and compensate have no effect")
         out = dense_attention(q, k, v, scale=scale, mask=attn_mask, causal_offset=0 if is_causal else None)
         return out.transpose(token_axis, 2)
 
@@ -123,6 +130,7 @@ def sparse_attention(
         latent_shape_q=latent_shape_q,
         latent_shape_k=latent_shape_k,
         video_spans=video_spans,
+        needs_grid=METHODS[_SPARSE_TYPES[sparse_type]].needs_grid,
     )
     request = Request(
         _SPARSE_TYPES[sparse_type],
@@ -134,6 +142,6 @@ def sparse_attention(
         compensate=compensate,
         inner_precise=as_int(inner_precise, "inner_precise"),
     )
-    if q.numel() == 0 or k.numel() == 0:
+    if q.numel() == 0 or queries.video_tokens == 0 or keys.video_tokens == 0:
         return dense_attention(q, k, v, scale=scale).transpose(token_axis, 2).contiguous()
     return attend_sparsely(q, k, v, request, tokens_first=token_axis == 1)[0].transpose(token_axis, 2)

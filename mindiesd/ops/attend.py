@@ -12,6 +12,7 @@ from .means import GROUP, Means
 from .tables import Blocking, BlockTables
 
 _ops = torch.ops.mindiesd_internal
+_MEANS = ("key_means", "value_means", "bias", "slope")
 
 
 def attend(
@@ -30,8 +31,8 @@ def attend(
 
     Returns the result and its log-sum-exp, which a device may leave NaN unless `wants_lse` is set or there are means.
     """
-    keys, values, bias = means or (None, None, None)
-    return _ops.attend(query, key, value, *tables, keys, values, bias, block, GROUP, scale, inner_precise, wants_lse)
+    stand_ins = means or (None,) * len(Means._fields)
+    return _ops.attend(query, key, value, *tables, *stand_ins, block, GROUP, scale, inner_precise, wants_lse)
 
 
 def empty_result(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -73,10 +74,11 @@ def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
     blocking = Blocking(a["query"], a["key"], (a["block"], a["block"]))
     found = attention_gradients(a, grads, tables, blocking, scale=a["scale"], asked_for_lse=a["wants_lse"] or has_means)
     if has_means:
-        names = ("query", "key", "blocks", "counts", "key_means", "value_means", "bias", "block", "group", "scale")
+        names = ("query", "key", "blocks", "counts", *_MEANS, "block", "group", "scale")
         more, *of_means = _ops.means_backward(*grads, *a["outputs"], **{name: a[name] for name in names})
-        found |= zip(("query", "key_means", "value_means", "bias"), (found["query"] + more, *of_means), strict=True)
+        found |= zip(("query", *_MEANS), (found["query"] + more, *of_means), strict=False)
     return found
 
 
 register_step("attend", None, empty_result, _backward, saves_outputs=True)
+register_step("run_signal_handlers", lambda: None, lambda: None)  # see csrc/cpu/tasks.h

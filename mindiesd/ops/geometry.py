@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from .tables import count_blocks
 
 MAX_TOKENS = 2**30
@@ -28,6 +31,14 @@ class Geometry(NamedTuple):
     @property
     def blocks(self) -> int:
         return count_blocks(self.tokens, self.block)
+
+    @property
+    def video_tokens(self) -> int:
+        return sum([clip.stop - clip.start for clip in self.clips])
+
+    def context_of(self, positions: Tensor) -> Tensor:
+        starts, stops = [0] + [clip.stop for clip in self.clips], [clip.start for clip in self.clips] + [self.tokens]
+        return torch.cat([positions[start:stop] for start, stop in zip(starts, stops, strict=True)])
 
 
 def filler_after(clip: Clip, block: int) -> int:

@@ -21,6 +21,7 @@ class Means(NamedTuple):
     keys: Tensor  # [batch, key heads, groups, head_size]
     values: Tensor
     bias: Tensor  # float32 [batch, key heads, groups]
+    slope: Tensor | None = None  # [batch, key heads, head_size, head_size]; `query @ slope` is added to every value
 
 
 def count_groups(tokens: int, block: int, group: int = GROUP) -> int:
@@ -102,6 +103,7 @@ def merge_means(
     key_means: Tensor,
     value_means: Tensor,
     bias: Tensor,
+    slope: Tensor | None,
     block: int,
     group: int,
     scale: float,
@@ -111,7 +113,10 @@ def merge_means(
     for rows, scores in _scores(query, mask, Means(key_means, value_means, bias), block, group, scale):
         exact = _by_key_head(lse[:, :, rows, None], heads)
         total = torch.cat([exact, scores], 3).logsumexp(3, keepdim=True)
-        merged = (exact - total).exp() * _by_key_head(out[:, :, rows], heads) + scores.sub_(total).exp_() @ values
+        weights = scores.sub_(total).exp_()
+        merged = (exact - total).exp() * _by_key_head(out[:, :, rows], heads) + weights @ values
+        if slope is not None:
+            merged += weights.sum(3, keepdim=True) * (_by_key_head(query[:, :, rows], heads) @ slope.float())
         out[:, :, rows], lse[:, :, rows] = merged.view(out[:, :, rows].shape), total.view(lse[:, :, rows].shape)
 
 
@@ -127,33 +132,40 @@ def means_backward(
     key_means: Tensor,
     value_means: Tensor,
     bias: Tensor,
+    slope: Tensor | None,
     block: int,
     group: int,
     scale: float,
-) -> tuple[Tensor, ...]:
-    """The means' share of the query's gradient, and the gradients of the means and the bias."""
-    mask, means = (
-        BlockTables(blocks, counts).mask(Blocking(query, key, (block, block))),
-        Means(key_means, value_means, bias),
-    )
-    keys, values, heads = key_means.float(), value_means.float(), key_means.shape[1]
-    grad_query, sums = query.new_empty(query.shape), Means(*(x.new_zeros(x.shape, dtype=torch.float32) for x in means))
+) -> list[Tensor]:
+    """The means' share of the query's gradient, and then the gradient of each part of the means that is given."""
+    mask = BlockTables(blocks, counts).mask(Blocking(query, key, (block, block)))
+    means, heads = Means(key_means, value_means, bias, slope), key_means.shape[1]
+    given = [x for x in means if x is not None]
+    keys, values, grad_query = key_means.float(), value_means.float(), query.new_empty(query.shape)
+    sums = Means(*(x.new_zeros(x.shape, dtype=torch.float32) for x in given))
     for rows, scores in _scores(query, mask, means, block, group, scale):
         upstream, q, result, total, grad_total = (
             _by_key_head(x[:, :, rows], heads) for x in (grad_out, query, out, lse[..., None], grad_lse[..., None])
         )
+        if slope is not None:
+            result = result - q @ slope.float()  # the same as adding it to the values
         weights, mean = scores.sub_(total).exp_(), (upstream * result).sum(3, keepdim=True) - grad_total
         grad_scores = (upstream @ values.mT).sub_(mean).mul_(weights)
-        grad_query[:, :, rows] = (grad_scores @ keys).mul_(scale).view(grad_query[:, :, rows].shape)
+        grad_q = (grad_scores @ keys).mul_(scale)
+        if slope is not None and sums.slope is not None:
+            shared = upstream * weights.sum(3, keepdim=True)
+            grad_q += shared @ slope.float().mT
+            sums.slope.add_(q.mT @ shared)
+        grad_query[:, :, rows] = grad_q.view(grad_query[:, :, rows].shape)
         sums.keys.add_(grad_scores.mT @ q, alpha=scale)
         sums.values.add_(weights.mT @ upstream)
         sums.bias.add_(grad_scores.sum(2))
-    return grad_query, sums.keys.to(query.dtype), sums.values.to(query.dtype), sums.bias
+    return [grad_query, *(total.to(x.dtype) for total, x in zip(sums, given, strict=False) if total is not None)]
 
 
-def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    _, _, _, _, query, _, _, _, key_means, value_means, bias, *_ = arguments
-    return tuple(x.new_empty(x.shape) for x in (query, key_means, value_means, bias))
+def _empty_gradients(*arguments: Any) -> list[Tensor]:
+    _, _, _, _, query, _, _, _, *means, _, _, _ = arguments
+    return [x.new_empty(x.shape) for x in (query, *means) if x is not None]
 
 
 register_step("pool_groups", pool_groups, empty_pools, _share_out)

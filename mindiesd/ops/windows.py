@@ -45,9 +45,7 @@ def _clip_order(clip: Clip, device: torch.device) -> Tensor:
 def _compute(geometry: Geometry, protect_first_frame: bool, device: torch.device) -> tuple[Tensor, Tensor]:
     """Works on the device, because a copy from the host would synchronise."""
     tokens, block, clips = geometry
-    positions = torch.arange(tokens, device=device)
-    gaps = zip([0, *(clip.stop for clip in clips)], [*(clip.start for clip in clips), tokens], strict=True)
-    context = torch.cat([positions[start:stop] for start, stop in gaps])
+    context = geometry.context_of(torch.arange(tokens, device=device))
     protected = torch.zeros(geometry.blocks, dtype=torch.bool, device=device)
     pieces, placed = [], 0
     for clip in clips:

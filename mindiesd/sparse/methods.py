@@ -9,7 +9,7 @@ from ..ops.attend import attend
 from ..ops.geometry import MAX_TOKENS
 from ..ops.tables import BlockTables
 from ..utils import ParametersInvalid
-from . import rainfusion
+from . import clustered, rainfusion
 from .request import Plan, Request, Selection
 
 # Ten times the tokens of Wan at 720p, with its 40 heads, make about 2^30 pairs of blocks.
@@ -24,6 +24,7 @@ class Method(NamedTuple):
 
 
 METHODS = {
+    "clustered": Method(clustered.plan, clustered.select, needs_grid=False),
     "rainfusion": Method(rainfusion.plan, rainfusion.select, needs_grid=True),
 }
 

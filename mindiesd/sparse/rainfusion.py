@@ -16,7 +16,7 @@ _SPREAD_POWER = 2
 
 
 def _order(geometry: Geometry, request: Request, device: torch.device) -> TokenOrder:
-    context = geometry.tokens - sum([clip.stop - clip.start for clip in geometry.clips])
+    context = geometry.tokens - geometry.video_tokens
     needed = sum([filler_after(clip, geometry.block) for clip in geometry.clips[:-1]])
     if context < needed:
         raise ParametersInvalid(

@@ -39,4 +39,4 @@ class Selection(NamedTuple):
 
 def how_many_to_keep(count: int, sparsity: float) -> int:
     # The margin stops rounding from adding one: 10 * (1 - 0.7) is just over 3.
-    return max(1, math.ceil(count * (1 - sparsity) - 1e-9))
+    return max(1, math.ceil(count * (1 - sparsity - 1e-12)))

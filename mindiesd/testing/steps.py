@@ -1,24 +1,16 @@
 """The records of the internal operators, which are the steps of attention. Each has a sample and a reference."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ops.tables import Blocking, BlockTables
+from .clustering import CLUSTERING
 from .record import Arguments, Draw
+from .step import Step
 
 _TOKENS, _BLOCK, _GROUP, _SCALE = 300, 128, 32, 0.2
-
-
-class Step(NamedTuple):
-    name: str
-    make: Callable[[Draw], Arguments]
-    reference: Callable[..., Any]  # plain PyTorch, from the arguments by name, with float64 tensors
-    is_differentiable: bool = False
-    writes: tuple[str, ...] = ()  # the arguments that receive its results, if it returns none
-    read: Callable[[Any, Arguments], Any] = lambda results, arguments: results  # for results of no fixed form
 
 
 def _operands(draw: Draw) -> Arguments:
@@ -31,7 +23,12 @@ def _mask(draw: Draw) -> Tensor:
 
 def _means(draw: Draw) -> Arguments:
     keys, values = draw(2, 2, 2, 10, 16)
-    return {"key_means": keys, "value_means": values, "bias": draw(2, 2, 10, dtype=torch.float32)}
+    return {
+        "key_means": keys,
+        "value_means": values,
+        "bias": draw(2, 2, 10, dtype=torch.float32),
+        "slope": draw(2, 2, 16, 16) / 8,
+    }
 
 
 def _softmax(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | float = 0) -> tuple[Tensor, Tensor]:
@@ -49,10 +46,10 @@ def _over_means(mask: Tensor, bias: Tensor) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, blocks: Tensor, **a: Any) -> tuple[Tensor, Tensor]:
     bias = _as_bias(blocks, _BLOCK, _TOKENS)
-    if a.get("key_means") is not None:
-        key, value = torch.cat([key, a["key_means"]], 2), torch.cat([value, a["value_means"]], 2)
-        bias = torch.cat([bias, _over_means(blocks, a["bias"])], 3)
-    return _softmax(query, key, value, bias)
+    if a.get("key_means") is None:
+        return _softmax(query, key, value, bias)
+    exact, exact_lse = _softmax(query, key, value, bias)
+    return _merge_means(exact, exact_lse, query, blocks, **a)
 
 
 def _attend_sample(draw: Draw) -> Arguments:
@@ -88,11 +85,16 @@ def _means_backward_sample(draw: Draw) -> Arguments:
 
 def _means_backward(grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor, blocks: Tensor, **a: Any) -> Any:
     """Moves the means' part of the softmax, and holds the rest still."""
-    q, keys, values, bias = (a[n].clone().requires_grad_() for n in ("query", "key_means", "value_means", "bias"))
+    leaves = [a[name].clone().requires_grad_() for name in ("query", "key_means", "value_means", "bias", "slope")]
+    q, keys, values, bias, slope = leaves
     weights = (q @ keys.repeat_interleave(2, 1).mT * _SCALE + _over_means(blocks, bias) - lse[..., None]).exp()
-    mixed, total = weights @ values.repeat_interleave(2, 1), 1 + weights.sum(3) - weights.sum(3).detach()
-    results = (out + mixed - mixed.detach()) / total[..., None], total.log()
-    return torch.autograd.grad(results, (q, keys, values, bias), (grad_out, grad_lse))
+    share = weights.sum(3, keepdim=True)
+    mixed, total = (
+        weights @ values.repeat_interleave(2, 1) + share * (q @ slope.repeat_interleave(2, 1)),
+        1 + share - share.detach(),
+    )
+    results = (out + mixed - mixed.detach()) / total, total.log()[..., 0]
+    return torch.autograd.grad(results, leaves, (grad_out, grad_lse))
 
 
 def _merge_sample(draw: Draw) -> Arguments:
@@ -102,8 +104,11 @@ def _merge_sample(draw: Draw) -> Arguments:
 
 
 def _merge_means(out: Tensor, lse: Tensor, query: Tensor, mask: Tensor, **a: Any) -> tuple[Tensor, Tensor]:
-    other, other_lse = _softmax(query, a["key_means"], a["value_means"], _over_means(mask, a["bias"]))
-    return out.lerp(other.nan_to_num(), (other_lse - lse).sigmoid()[..., None]), lse.logaddexp(other_lse)
+    scores = query @ a["key_means"].repeat_interleave(2, 1).mT * _SCALE + _over_means(mask, a["bias"])
+    scores = torch.cat([lse[..., None], scores], 3)
+    own, weights = scores.softmax(3).tensor_split([1], 3)
+    values, slope = (a[name].repeat_interleave(2, 1) for name in ("value_means", "slope"))
+    return own * out + weights @ values + (1 - own) * (query @ slope), scores.logsumexp(3)
 
 
 def _pooled(x: Tensor, size: int) -> Tensor:
@@ -185,6 +190,7 @@ STEPS = (
         is_differentiable=True,
     ),
     Step("best_blocks", _best_blocks_sample, _best_blocks, read=_as_mask),
+    *CLUSTERING,
     Step(
         "attend_densely",
         lambda d: _operands(d) | {"mask": None, "causal_offset": 5, "scale": _SCALE},
@@ -199,5 +205,5 @@ STEPS = (
     ),
 )
 
-# csrc/cuda hands its kernels raw views through these. The public operators' records reach them on a GPU.
-LAUNCHES = ("attend_run", "attend_run_hopper", "run_rows")
+# C++ calls Python and the CUDA kernels through these. The public operators' records reach them.
+LAUNCHES = ("attend_run", "attend_run_hopper", "run_rows", "run_signal_handlers")

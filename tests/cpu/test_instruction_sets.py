@@ -10,6 +10,7 @@ from mindiesd.testing.attention import RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 
 from ..helpers import DTYPES, check_against_reference
+from ..sparse import test_clustered
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
 
 rainfusion = torch.ops.mindiesd.rainfusionattention
@@ -37,6 +38,7 @@ def test_every_sample(record, dtype, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_compensation(instruction_set, dtype):
     check_call(SMALL_BLOCKS, "BSND", "cpu", dtype)
+    test_clustered.check_call(test_clustered.SMALL_BLOCKS, "cpu", dtype, size=21)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

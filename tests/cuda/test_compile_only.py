@@ -60,7 +60,9 @@ def test_triton_rainfusion_steps(compiled):
 def test_triton_compensation(dtype, size, compiled):
     x, kept = torch.zeros(1, 2, 256, size, dtype=dtype), torch.zeros(1, 2, 2, 2, dtype=torch.bool)
     *pooled, _ = cuda_steps.pool_groups(x, x, 128, 32)
-    cuda_steps.merge_means(x, torch.zeros(1, 2, 256), x, kept, *pooled, torch.zeros(1, 2, 8), 128, 32, 1.0)
+    cuda_steps.merge_means(
+        x, torch.zeros(1, 2, 256), x, kept, *pooled, torch.zeros(1, 2, 8), x[:, :, :size], 128, 32, 1.0
+    )
     assert len(compiled) == 2
     assert dtype == torch.float32 or "mma" in compiled[1].asm["ptx"]
 

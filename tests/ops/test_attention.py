@@ -1,3 +1,7 @@
+import os
+import signal
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -224,3 +228,19 @@ class TestWrapper:
             out = compiled(a["query"], a["key"], a["value"], select_idx=a["select_idx"])
             assert torch.equal(out, rainfusion(**a)[0])
         assert len(graphs) == 1
+
+
+def test_a_signal_handler_stops_a_long_call_on_the_cpu():
+    """The whole call would take many minutes, and run into the tests' time limit."""
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    x, before = torch.zeros(1, 1, 2**22, 8), signal.signal(signal.SIGUSR1, interrupt)
+    timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            mindiesd.ops.block_sparse_attention(x, x, x, block_shape=(2**16, 2**16))
+    finally:
+        signal.signal(signal.SIGUSR1, before)

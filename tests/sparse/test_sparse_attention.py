@@ -181,6 +181,16 @@ def test_only_unknown_keywords_warn():
         sparse_attention(*operands(4, 4), sparsty=0.5)
 
 
+@pytest.mark.parametrize("ignored", [{"sparsity": 0.5}, {"cdf_threshold": 0.9}], ids=str)
+def test_an_argument_that_does_nothing_warns_once_even_when_compiled(ignored, monkeypatch):
+    monkeypatch.setattr("mindiesd._arguments._warned", set())
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match=next(iter(ignored))) as caught:
+        torch.compile(sparse_attention, fullgraph=True, backend="eager")(*operands(4, 4), **ignored)
+        sparse_attention(*operands(4, 4), **ignored)
+    assert len([warning for warning in caught if "sparse_attention" in str(warning.message)]) == 1
+
+
 def spans(*starts_and_shapes):
     return {"latent_shape_q": None, "video_spans": [{"start": s, "latent_shape": g} for s, g in starts_and_shapes]}
 

@@ -12,7 +12,7 @@ namespace {
 template <typename T, typename Product>
 class FlashAttention {
  public:
-  static constexpr AttentionKernel kernel() { return {packed_bytes, scratch_bytes, pack, attend}; }
+  static constexpr AttentionKernel kernel() { return {packed_bytes, scratch_bytes, pack, pack_slope, attend}; }
 
  private:
   static constexpr int kPerWord = Product::kPerWord, kRows = Product::kRows, kVecs = Product::kVecs;
@@ -35,7 +35,8 @@ class FlashAttention {
   }
 
   static size_t scratch_bytes(int dim) {
-    return sizeof(Word) * (kTileQueries * (words(dim) + round_up(dim, kRows)) + kWidth * round_up(kTileKeys, kRows));
+    return sizeof(Word) * (kTileQueries * (words(dim) + round_up(dim, kRows)) +
+                           kWidth * round_up(dim > kTileKeys ? dim : kTileKeys, kRows));
   }
 
   // One token as words along the head axis.
@@ -80,6 +81,10 @@ class FlashAttention {
   static void pack(Rows key, Rows value, int keys, int dim, void* packed) {
     pack_keys(key, keys, dim, static_cast<Word*>(packed));
     pack_values(value, keys, dim, static_cast<Word*>(packed) + key_words(keys, dim));
+  }
+
+  static void pack_slope(Rows slope, int dim, void* packed) {
+    pack_values(slope, dim, dim, static_cast<Word*>(packed));
   }
 
   // Writes [panel][depth][kWidth]. The queries take the scale's sign, so that the largest score is the heaviest.
@@ -148,6 +153,15 @@ class FlashAttention {
     }
   }
 
+  // The weights so far sum to `state.sum`. The packed queries are laid out as weights are, and carry the scale's sign.
+  static void add_slope(const QueryTile& tile, const Bits* queries, const Softmax& state, Vec* outputs, Vec* scratch,
+                        MatrixUnit unit) {
+    const int dim = tile.head_dim;
+    const float sign = tile.scale >= 0 ? 1 : -1;
+    Product::multiply(static_cast<const Word*>(tile.slope), queries, dim, words(dim), scratch, nullptr, unit);
+    for (int i = 0; i < dim * kVecs; ++i) outputs[i] += scratch[i] * state.sum[i % kVecs] * sign;
+  }
+
   static void write_results(const QueryTile& tile, const Vec* outputs, const Softmax* states) {
     const int dim = tile.head_dim;
     for (int first = 0; first < tile.queries; first += kLanes) {
@@ -200,6 +214,9 @@ class FlashAttention {
         weigh(scores, next->keys, to_log2, states[panel], keep);
         Product::multiply(values, reinterpret_cast<const Bits*>(scores), dim, words(next->keys),
                           outputs + panel * output_vecs, keep, unit);
+        if (tile.slope && next + 1 == key_tiles + tile.sloped_tiles) {
+          add_slope(tile, queries + panel * query_vecs, states[panel], outputs + panel * output_vecs, scores, unit);
+        }
       }
     }
     write_results(tile, outputs, states);

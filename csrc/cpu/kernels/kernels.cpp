@@ -2,6 +2,7 @@
 #include "cpu/kernels/kernels.h"
 
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/clusters.h"
 #include "cpu/kernels/rows.h"
 
 namespace mindiesd::cpu {
@@ -11,6 +12,7 @@ constinit const Kernels MINDIESD_KERNELS = {
     .rows_with_bfloat16 = run_rows<BFloat16>,
     .attention = {FlashAttention<float, FloatProduct>::kernel(), FlashAttention<Float16, FloatProduct>::kernel(),
                   FlashAttention<BFloat16, BFloat16Product>::kernel()},
+    .clusters = {{project<float>}, {project<Float16>}, {project<BFloat16>}},
 #if defined(MINDIESD_MATRIX_UNIT)
     .needs_matrix_unit = true,
 #else

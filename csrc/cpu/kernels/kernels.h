@@ -33,6 +33,9 @@ struct QueryTile {
   int64_t lse_stride;
   int queries, head_dim;
   float scale;
+  // If given, query @ slope is added to each value of the first `sloped_tiles` key tiles. `pack_slope` writes it.
+  const void* slope = nullptr;
+  int64_t sloped_tiles = 0;
 };
 
 // c[m][n] (+)= a[m][k] * b[k / 2][n][2] in bfloat16, every operand dense: a matrix unit, lent by the caller.
@@ -43,7 +46,17 @@ struct AttentionKernel {
   size_t (*packed_bytes)(int keys, int head_dim);
   size_t (*scratch_bytes)(int head_dim);
   void (*pack)(Rows key, Rows value, int keys, int head_dim, void* packed);
+  void (*pack_slope)(Rows slope, int head_dim, void* packed);  // into at most packed_bytes(head_dim, head_dim)
   void (*attend)(const QueryTile& tile, const KeyTile* keys, int64_t key_tiles, void* scratch, MatrixUnit unit);
+};
+
+// The arithmetic of csrc/cpu/clusters.cpp, which cuts sets of tokens in two. `tokens` are numbers of rows of `x`.
+constexpr int kSampleTokens = 256, kRefinements = 6;
+
+struct ClusterKernel {
+  // The scratch holds kSampleTokens * kMaxHeadDim floats, and is aligned to kBufferAlignment.
+  void (*project)(Rows x, int dim, const int32_t* tokens, int64_t count, const float* metric, void* scratch,
+                  float* out);
 };
 
 struct RowOperand {
@@ -64,7 +77,8 @@ struct Kernels {
   void (*rows_with_float16)(const RowBatch&);
   void (*rows_with_bfloat16)(const RowBatch&);
   AttentionKernel attention[3];  // by Dtype
-  bool needs_matrix_unit;        // for bfloat16
+  ClusterKernel clusters[3];
+  bool needs_matrix_unit;  // for bfloat16
 };
 
 extern const Kernels amx_kernels, avx512_bf16_kernels, avx512_kernels, avx2_kernels, sse2_kernels, neon_kernels;

@@ -65,6 +65,7 @@ def _attend(
     value_means: tl.tensor,
     kept: tl.tensor,
     biases: tl.tensor,
+    slope: tl.tensor,  # contiguous, or None
     out: tl.tensor,
     sparse_lse: tl.tensor,
     query_strides: tl.tuple,
@@ -104,7 +105,8 @@ def _attend(
     q = _load_rows(queries, rows, present, DIM, TILE_D)
     mixed, total = _load_rows(earlier, rows, present, DIM, TILE_D).to(tl.float32), tl.full([TILE_Q], 1.0, tl.float32)
     lse = _head_of(sparse_lse, lse_strides, sample, head) + rows.to(tl.int64) * lse_strides[2]
-    top = tl.load(lse, present, other=0.0) * _LOG2_E
+    exact = tl.load(lse, present, other=0.0) * _LOG2_E
+    top = exact
     for start in range(0, groups, TILE_K):
         members = start + tl.arange(0, TILE_K)
         blocks, real = members // PER_BLOCK, members < groups
@@ -119,11 +121,22 @@ def _attend(
         v = _load_rows(values, members, real, DIM, TILE_D)
         mixed = _dot(weights.to(v.dtype), v, mixed * remains[:, None])
 
+    mixed *= (1 / total)[:, None]
+    if slope is not None:
+        share = 1 - tl.exp2(exact - top) / total
+        slopes = (slope + ((sample * heads + head) // heads_per_key).to(tl.int64) * DIM * DIM, DIM, 1)
+        for first in range(0, DIM, TILE_K):
+            inner = first + tl.arange(0, TILE_K)
+            pointers = queries[0] + rows.to(tl.int64)[:, None] * queries[1] + inner.to(tl.int64)[None, :] * queries[2]
+            part = tl.load(pointers, present[:, None] & (inner < DIM)[None, :], other=0.0)
+            weighted = (part * share[:, None]).to(part.dtype)
+            mixed = _dot(weighted, _load_rows(slopes, inner, inner < DIM, DIM, TILE_D), mixed)
+
     tl.debug_barrier()  # the results replace what other threads of this program have read
     tl.store(lse, (top + tl.log2(total)) / _LOG2_E, present)
     channels = tl.arange(0, TILE_D).to(tl.int64)[None, :]
     target = _head_of(out, out_strides, sample, head) + rows.to(tl.int64)[:, None] * out_strides[2]
-    tl.store(target + channels * out_strides[3], mixed * (1 / total)[:, None], present[:, None] & (channels < DIM))
+    tl.store(target + channels * out_strides[3], mixed, present[:, None] & (channels < DIM))
 
 
 def merge_means(
@@ -134,6 +147,7 @@ def merge_means(
     key_means: Tensor,
     value_means: Tensor,
     bias: Tensor,
+    slope: Tensor | None,
     block: int,
     group: int,
     scale: float,
@@ -144,7 +158,7 @@ def merge_means(
     tile_q, tensors = _fitting(block, tiling.queries), (query, key_means, value_means, kept, bias, out, lse)
     with torch.cuda.device_of(query):
         _attend[(kept.shape[:3].numel() * triton.cdiv(block, tile_q),)](
-            *(*tensors, *(x.stride() for x in tensors)),
+            *(*tensors[:5], None if slope is None else slope.contiguous(), out, lse, *(x.stride() for x in tensors)),
             *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
             BLOCK=block,
             GROUP=group,

@@ -1,0 +1,94 @@
+"""What stands in for each group of keys in clustered attention. Tensors are BNSD.
+
+A group's true weight is more than its mean key gets, and its true value leans towards the keys that a query scores
+highest. The bias and the slope make up for the two. Both grow with the variance of the scores within a group while
+that is small, and level off once one key outweighs the others.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._gradients import by_recomputation
+from ._registration import register_step
+from .groups import by_heads, finite_sample, group_members, grouped, spaced
+from .means import count_groups
+from .tables import count_blocks, pieces
+
+# These gave the least error on a video encoder. For normal scores of small variance, theory says 4, 4 and 1.
+VARIANCE_UNIT, BIAS_GAIN, SLOPE_GAIN = 4.0, 3.0, 1.0
+_ELEMENTS_PER_PIECE = {True: 2**18, False: 2**25}  # by whether the CPU's cache should hold them
+
+
+def query_moment(query: Tensor, heads: int, scale: float) -> Tensor:
+    sample = finite_sample(query, spaced(query.shape[-2], query.device), heads) * scale
+    return sample.mT @ sample / sample.shape[-2]
+
+
+def _summarise(
+    key: Tensor, value: Tensor, moment: Tensor, positions: Tensor, weights: Tensor, free_keys: int
+) -> tuple[Tensor, ...]:
+    """Of the groups at `positions`. The slope is their share of a mean over the first `free_keys` keys."""
+    keys, values, weights = grouped(key, positions), grouped(value, positions), weights[:, None]
+    key_means, value_means, sizes = weights @ keys, weights @ values, (weights > 0).sum(2)
+    offsets = (keys - key_means).flatten(-3, -2)
+    squares = torch.linalg.vecdot(offsets @ moment, offsets).unflatten(-1, positions.shape)
+    variance = torch.linalg.vecdot(squares, weights[:, 0]).clamp(min=0)
+    root = (1 + variance / VARIANCE_UNIT).sqrt()
+    shares = ((weights[:, 0] > 0) & (positions < free_keys)) / (root[..., None] * free_keys)
+    slope = offsets.mT @ ((values - value_means) * shares[..., None]).flatten(-3, -2)
+    bias = sizes[:, 0].float().log() + BIAS_GAIN * (root - 1)
+    return key_means[..., 0, :], value_means[..., 0, :], bias, variance, slope
+
+
+def as_slope(covariance: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    most = torch.finfo(dtype).max
+    return (covariance * (SLOPE_GAIN * scale)).clamp(-most, most).to(dtype)
+
+
+def _summarise_heads(
+    positions: Tensor, weights: Tensor, free_keys: int, scale: float, query: Tensor, key: Tensor, value: Tensor
+) -> list[Tensor]:
+    moment, parts, slope = query_moment(query, len(key), scale), [], key.new_zeros((), dtype=torch.float32)
+    for own in pieces(len(positions), count_blocks(key.numel(), _ELEMENTS_PER_PIECE[key.is_cpu])):
+        *part, share = _summarise(key, value, moment, positions[own], weights[own], free_keys)
+        parts.append(part)
+        slope = slope + share
+    key_means, value_means, bias, variance = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+    return [key_means.to(key.dtype), value_means.to(key.dtype), bias, variance, as_slope(slope, scale, key.dtype)]
+
+
+def summarise_groups(
+    query: Tensor, key: Tensor, value: Tensor, free_keys: int, block: int, group: int, scale: float
+) -> tuple[Tensor, ...]:
+    """Each group's mean key, mean value, bias and variance of scores, and each key head's slope.
+
+    `query` holds the queries that will use them. Keys past `free_keys` are always exact, and do not shape the slope.
+    """
+    members = group_members(key.shape[2], block, group, key.device)
+    return tuple(by_heads(functools.partial(_summarise_heads, *members, free_keys, scale), query, key, value))
+
+
+def _formula(
+    query: Tensor, key: Tensor, value: Tensor, free_keys: int, block: int, group: int, scale: float
+) -> tuple[Tensor, ...]:
+    members = group_members(key.shape[2], block, group, key.device)
+    *of_groups, slope = _summarise(key, value, query_moment(query, key.shape[1], scale), *members, free_keys)
+    return *of_groups, as_slope(slope, scale, key.dtype)
+
+
+def empty_summaries(
+    query: Tensor, key: Tensor, value: Tensor, free_keys: int, block: int, group: int, *_: Any
+) -> tuple[Tensor, ...]:
+    batch, heads, tokens, size = key.shape
+    groups = (batch, heads, count_groups(tokens, block, group))
+    means, numbers = (
+        [key.new_empty(*groups, size) for _ in range(2)],
+        [key.new_empty(groups, dtype=torch.float32) for _ in range(2)],
+    )
+    return *means, *numbers, key.new_empty(batch, heads, size, size)
+
+
+register_step("summarise_groups", summarise_groups, empty_summaries, by_recomputation(_formula))

@@ -1,0 +1,72 @@
+"""Clustered attention: tokens grouped by content, the most harmful blocks exact, and the others through their means."""
+
+import torch
+from torch import Tensor
+
+from ..ops import clusters, harmful_blocks, summaries  # noqa: F401  (they register the operators)
+from ..ops.geometry import Geometry
+from ..ops.means import GROUP, Means
+from ..ops.reorder import TokenOrder, inverse_of
+from ..ops.tables import BlockTables
+from ..utils import ParametersInvalid
+from .request import Plan, Request, Selection, how_many_to_keep
+
+# How much the mean query counts when keys are compared. Of 0 to 3, this gave the least error on a video encoder.
+_MEAN_WEIGHT = 0.4
+
+_ops = torch.ops.mindiesd_internal
+
+
+def _free_blocks(geometry: Geometry) -> int:
+    """Those before the first that holds any text."""
+    return geometry.video_tokens // geometry.block if geometry.video_tokens < geometry.tokens else geometry.blocks
+
+
+def _positions(geometry: Geometry, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Of the video's tokens, and of the others."""
+    positions, clips = torch.arange(geometry.tokens, device=device), geometry.clips
+    return torch.cat([positions[clip.start : clip.stop] for clip in clips]), geometry.context_of(positions)
+
+
+def _order(x: Tensor, geometry: Geometry, judges: Tensor, of_judges: Geometry, mean_weight: float) -> TokenOrder:
+    if geometry.video_tokens > clusters.MAX_TOKENS:
+        raise ParametersInvalid(
+            f"the number of tokens may be at most {clusters.MAX_TOKENS} for clustered attention, got {geometry.tokens}"
+        )
+    video, context = _positions(geometry, x.device)
+    metric = _ops.score_metric(judges.detach(), _positions(of_judges, x.device)[0], x.shape[1], mean_weight)
+    ordered = _ops.cluster_tokens(x.detach(), video, metric, geometry.block, GROUP)
+    source = torch.cat([ordered, context.expand(*x.shape[:2], -1)], 2)
+    protected = torch.arange(geometry.blocks, device=x.device) >= _free_blocks(geometry)
+    return TokenOrder(source, inverse_of(source), protected)
+
+
+def plan(q: Tensor, k: Tensor, request: Request) -> Plan:
+    keys = _order(k, request.keys, q, request.queries, _MEAN_WEIGHT)
+    if request.queries.tokens != request.keys.tokens or request.queries.video_tokens != request.keys.video_tokens:
+        # The mean key moves all of a query's scores alike, so it tells no queries apart.
+        return Plan(_order(q, request.queries, k, request.keys, mean_weight=0.0), keys)
+    # A token then shares its block with the keys most like its own, which was better than clustering the queries.
+    source, destination = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (keys.source, keys.destination))
+    return Plan(TokenOrder(source, destination, keys.protected), keys)
+
+
+def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Selection:
+    q, k, v = plan.queries.apply(q), plan.keys.apply(k), plan.keys.apply(v)
+    rows, columns, block = _free_blocks(request.queries), _free_blocks(request.keys), request.keys.block
+    keep = torch.sym_max(rows, how_many_to_keep(rows * columns, request.sparsity))
+    if keep >= rows * columns:
+        return Selection(
+            q,
+            k,
+            v,
+            BlockTables(q.new_ones((*q.shape[:2], request.queries.blocks, request.keys.blocks), dtype=torch.bool)),
+        )
+    free_queries, sizes = (
+        q[:, :, : request.queries.video_tokens],
+        {"block": block, "group": GROUP, "scale": request.scale},
+    )
+    keys, values, bias, variance, slope = _ops.summarise_groups(free_queries, k, v, request.keys.video_tokens, **sizes)
+    constants = (x.detach() for x in (q, keys, bias, variance))
+    mask = _ops.harmful_blocks(*constants, free_rows=rows, free_columns=columns, keep=keep, **sizes)
+    return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slope))

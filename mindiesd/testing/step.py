@@ -1,0 +1,15 @@
+"""What the record of an internal operator holds."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .record import Arguments, Draw
+
+
+class Step(NamedTuple):
+    name: str
+    make: Callable[[Draw], Arguments]
+    reference: Callable[..., Any]  # plain PyTorch, from the arguments by name, with float64 tensors
+    is_differentiable: bool = False
+    writes: tuple[str, ...] = ()  # the arguments that receive its results, if it returns none
+    read: Callable[[Any, Arguments], Any] = lambda results, arguments: results  # for results of no fixed form
