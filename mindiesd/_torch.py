@@ -33,6 +33,13 @@ PRIVATE_NAMES = {
     "next_node_number": "torch._C._autograd:_get_sequence_nr",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
+    # torch.func
+    "SingleLevelFunction": "torch.autograd.function:_SingleLevelFunction",
+    "allowing_single_level_functions": "torch._functorch.utils:enable_single_level_autograd_function",
+    "below_autograd": "torch._C:_AutoDispatchBelowAutograd",
+    "forward_grad_enabled": "torch._C:_is_fwd_grad_enabled",
+    "setting_forward_grad": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
+    "transforms_are_active": "torch._C:_are_functorch_transforms_active",
     # The compiler
     "CallFunction": "torch._inductor.pattern_matcher:CallFunction",
     "CallMethod": "torch._inductor.pattern_matcher:CallMethod",
