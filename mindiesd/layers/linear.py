@@ -1,8 +1,8 @@
 import torch
 from torch import nn
 
-from .._arguments import as_choice
-from ._checks import as_switch, check_weight_size
+from .._arguments import as_choice, as_truth
+from ._checks import check_weight_size
 
 
 class Linear(nn.Linear):
@@ -18,5 +18,5 @@ class Linear(nn.Linear):
         op_type: str = "matmulv2",
     ) -> None:
         check_weight_size(in_features=in_features, out_features=out_features)
-        super().__init__(in_features, out_features, as_switch(bias, "bias"), device, dtype)
+        super().__init__(in_features, out_features, as_truth(bias, "bias"), device, dtype)
         self.op_type = as_choice(op_type, "op_type", ("matmulv2", "batchmatmulv2", "batchmatmulv3"))

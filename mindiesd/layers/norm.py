@@ -3,10 +3,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._arguments import as_flag, as_int, as_tensor
+from .._arguments import as_flag, as_int, as_tensor, as_truth
 from ..ops.norm import adaln, layernorm, rms_norm
 from ..utils import ParametersInvalid
-from ._checks import as_switch, check_weight_size
+from ._checks import check_weight_size
 from ._hooked_norm import call_with_our_kernel, must_be_called
 
 
@@ -24,7 +24,7 @@ class RMSNorm(nn.Module):
         """Unfused, it rounds before it applies the weight, so a float32 weight gives a float32 result."""
         if not 2 <= as_tensor(hidden_states, "hidden_states").dim() <= 8:
             raise ParametersInvalid(f"hidden_states must have 2 to 8 dimensions, got shape {list(hidden_states.shape)}")
-        if as_switch(if_fused, "if_fused"):
+        if as_truth(if_fused, "if_fused"):
             return rms_norm(hidden_states, self.weight, self.variance_epsilon)
         return self.weight * rms_norm(hidden_states, None, self.variance_epsilon)
 
