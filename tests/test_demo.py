@@ -8,9 +8,10 @@ DEMO = ROOT / "examples/demo.py"
 
 def test_synthetic_input(tmp_path):
     lines = run(sys.executable, DEMO, "--synthetic", "--picture", tmp_path / "blocks.png").stdout.splitlines()
-    errors = [float(line.split()[-1]) for line in lines[3:8]]
-    assert errors[0] == 0
-    assert errors == sorted(set(errors))
+    errors = [float(line.split()[-1]) for line in lines[3:9]]
+    assert [line.split()[0] for line in lines[3:9]] == ["RainFusion"] * 3 + ["clustered"] * 3
+    assert errors[:3] == sorted(set(errors[:3]))
+    assert all(clustered < by_position for by_position, clustered in zip(errors[:3], errors[3:], strict=True))
     assert (tmp_path / "blocks.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..testing import RECORDS
-from . import accuracy, attention, blocks, operators
+from . import accuracy, attention, blocks, dense, operators
 from .race import Case, Setting
 
 SUBJECTS: dict[str, Callable[[Setting], Iterable[Case]]] = {
     **{r.name: partial(operators.cases if r.workload else attention.operator_cases, r) for r in RECORDS},
     "sparse_attention": attention.whole_call_cases,
     "compensation": attention.compensation_cases,
+    "clustered": attention.clustered_cases,
+    "selection": attention.selection_cases,
+    "dense": dense.cases,
     "accuracy": accuracy.cases,
     "wan_block": partial(blocks.cases, blocks.wan),
     "flux_block": partial(blocks.cases, blocks.flux),

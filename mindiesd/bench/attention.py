@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from .. import ops, sparse_attention
+from .. import attention_forward, ops, sparse_attention
 from .._cuda.attention import HOPPER, SWITCH
 from ..ops.attend import attend
+from ..ops.best_blocks import best_blocks
 from ..ops.geometry import Clip, Geometry
-from ..ops.tables import Blocking, BlockTables
+from ..ops.tables import Blocking, BlockTables, count_blocks
 from ..sparse import Request, select_blocks
+from ..sparse.request import how_many_to_keep
 from ..testing.attention import RAINFUSION
 from ..testing.record import Record
 from .memory import peak_growth
@@ -177,3 +179,49 @@ def _compensation_race(video: Video, setting: Setting) -> Race:
 def compensation_cases(setting: Setting) -> Iterator[Case]:
     for name, video, by_default in _videos(setting):
         yield Case(f"{name}-0.9", partial(_compensation_race, video, setting), by_default)
+
+
+def _clustered_race(video: Video, setting: Setting) -> Race:
+    """The inputs are random, so this tells the time and nothing of the error."""
+    qkv = video.draw(setting)
+    race = Race(
+        partial(sparse_attention, qkv[0], qkv[1], qkv[2], sparse_type="clustered", sparsity=0.9),
+        alternatives={"RainFusion at 0.8": _whole(qkv, video, 0.8)},
+        variants={"the other steps alone": partial(_around_the_kernel, qkv, _request(video, 0.9, "clustered"))},
+    )
+    if _has_slow_peers(video, setting):
+        race.variants[f"dense, 1 head of {video.heads}"] = partial(
+            attention_forward, qkv[0, :, :1], qkv[1, :, :1], qkv[2, :, :1], head_first=True
+        )
+    else:
+        race.alternatives |= _dense(qkv)
+    if (growth := peak_growth(race.ours, qkv.device)) is not None:
+        race.facts["peak memory / Q"] = growth / qkv[0].nbytes
+    return race
+
+
+def clustered_cases(setting: Setting) -> Iterator[Case]:
+    for name, video, by_default in _videos(setting):
+        yield Case(f"{name}-0.9", partial(_clustered_race, video, setting), by_default)
+
+
+def _selection_race(tokens: int, heads: int, setting: Setting) -> Race:
+    """RainFusion's, from the blocks' means to the lists that a kernel reads."""
+    blocks = count_blocks(tokens, BLOCK)
+    q, k = DeviceDraw(setting)(2, 1, heads, blocks, HEAD_SIZE, dtype=torch.float32)
+    none, keep = torch.zeros(blocks, dtype=torch.bool, device=setting.device), how_many_to_keep(blocks, 0.8)
+    race = Race(lambda: best_blocks(q, k, none, none, scale=1.0, keep=keep).lists(Blocking(q, k, (1, 1))))
+    race.ours()  # the first call also starts threads and loads libraries
+    if (growth := peak_growth(race.ours, setting.device)) is not None:
+        race.facts["bytes per pair of blocks"] = growth / (heads * blocks**2)
+    return race
+
+
+def selection_cases(setting: Setting) -> Iterator[Case]:
+    sizes = (
+        {"quick": (2000, 2)}
+        if setting.quick
+        else {"480p": (32760, 12), "720p": (75600, 40), "480p-times-10": (327600, 12)}
+    )
+    for name, (tokens, heads) in sizes.items():
+        yield Case(name, partial(_selection_race, tokens, heads, setting))

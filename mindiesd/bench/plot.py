@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .activations import MODEL
 from .packages import need
 from .race import DENSE
 
 Row = dict[str, Any]
+_METHODS = {"plain": "RainFusion", "compensated": "RainFusion, compensated"}
 
 
 def file_types() -> list[str]:
@@ -34,14 +34,13 @@ def _draw_speed_ups(axes: Any, rows: Sequence[Row]) -> None:
 def _draw_curve(axes: Any, row: Row) -> None:
     for kind in dict.fromkeys(name.split()[0] for name in row["variants"]):
         points = {n.split()[1]: (s * 1e3, row["errors"][n]) for n, s in row["variants"].items() if n.startswith(kind)}
-        axes.plot(*zip(*points.values(), strict=True), "o-", label=kind)
+        axes.plot(*zip(*points.values(), strict=True), "o-", label=_METHODS.get(kind, kind))
         for sparsity, point in points.items():
             axes.annotate(sparsity, point, xytext=(4, 4), textcoords="offset points", fontsize="small")
     axes.margins(0.12)
     dense = f"{DENSE}: {row['peers'][DENSE] * 1e3:.0f} ms" if DENSE in row["peers"] else None
-    axes.set(
-        title=f"{row['case']}, {row['dtype']}", xlabel="ms for all layers", ylabel="relative error", xlim=0, ylim=0
-    )
+    axes.set_title(f"{row['case']}, {row['dtype']}", parse_math=False)  # a clip's name may hold dollar signs
+    axes.set(xlabel="ms for all layers", ylabel="relative error", xlim=0, ylim=0)
     axes.legend(title=dense)
 
 
@@ -54,6 +53,6 @@ def save_plot(rows: Sequence[Row], title: str, path: Path) -> None:
         _draw_curve(figure.add_subplot(grid[index // 2, index % 2]), row)
     if bars:
         _draw_speed_ups(figure.add_subplot(grid[-1, :]), bars)
-    source = f"\nOn the attention of {MODEL}, an image encoder, not on generated video. Points are sparsities."
+    source = "\nOn encoders (V-JEPA 2 for clips, DINOv2 for images), not on generated video. Points are sparsities."
     figure.suptitle(title + source * bool(curves), fontsize="medium")
     figure.savefig(path, dpi=90)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ class Setting(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     quick: bool = False  # small sizes, and no peer that needs compiling
+    clips: tuple[Path, ...] = ()  # the user's videos, for `accuracy`
 
     @property
     def can_compile(self) -> bool:

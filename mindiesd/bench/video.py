@@ -31,7 +31,7 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # of BNSD tensors
 
 
 class Activations(NamedTuple):
-    layers: list[tuple[Tensor, ...]]  # Q, K, V and their dense attention, for each of LAYERS
+    layers: list[tuple[Tensor, ...]]  # Q, K and V, for every fourth head of LAYERS
     output: Tensor
 
 
@@ -99,7 +99,7 @@ def _record(clip: str | Path, grid: Grid, device: torch.device) -> dict[str, Ten
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, layer = attention_forward(q, k, v, head_first=True), next(numbers)
         if layer in LAYERS:
-            found[str(layer)] = torch.stack([q, k, v, out]).cpu()
+            found[str(layer)] = torch.stack([x[:, LAYERS.index(layer) % 4 :: 4] for x in (q, k, v)]).cpu()
         return out
 
     return {"output": encode(load_encoder(grid).to(device), frames, attend).cpu().contiguous()} | found

@@ -2,7 +2,9 @@
 
 import dataclasses
 import fnmatch
+import glob
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -33,10 +35,7 @@ class _Job(NamedTuple):
         return {"operator": self.operator, "case": self.case.name, "dtype": self.dtype}
 
 
-def _jobs(
-    names: Sequence[str], dtypes: Sequence[str], device: torch.device, quick: bool, pattern: str | None
-) -> list[_Job]:
-    settings = {dtype: Setting(device, options.DTYPES[dtype], quick) for dtype in dtypes}
+def _jobs(names: Sequence[str], settings: dict[str, Setting], pattern: str | None) -> list[_Job]:
     jobs = [
         _Job(name, d, case, setting)
         for name in names
@@ -110,7 +109,8 @@ def _run(
                 row = job.key | dataclasses.asdict(time_race(job.case.prepare(), job.setting, rounds))
             except (Exception, KeyboardInterrupt) as error:
                 command = f"mindiesd bench {job.operator} --device {job.setting.device} --dtype {job.dtype}"
-                command += f" --case {job.case.name}{' --quick' * job.setting.quick}"
+                command += f" --case {shlex.quote(glob.escape(job.case.name))}{' --quick' * job.setting.quick}"
+                command += "".join(f" --clip {shlex.quote(str(path))}" for path in job.setting.clips)
                 message = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
                 failures.append(job.key | {"message": message.strip(), "command": command})
                 if isinstance(error, KeyboardInterrupt):  # what has finished is still reported
@@ -133,17 +133,24 @@ def bench(
     tolerance: Annotated[float, typer.Option(help="The slow-down against the baseline that still passes.")] = 0.2,
     plot: Annotated[Path | None, typer.Option(help="Draw the results here. It needs matplotlib.")] = None,
     as_json: options.AsJson = False,
+    clip: Annotated[list[Path] | None, typer.Option(help="A video of your own, for accuracy. May be repeated.")] = None,
 ) -> None:
     """Time operators beside their peers. Exits 1 if one fails or is slower than the baseline, 2 for bad usage.
 
-    Besides operators it takes: sparse_attention, compensation, accuracy, wan_block, flux_block and tiny_calls.
+    Besides operators it takes: sparse_attention, compensation, clustered, selection, dense, accuracy, wan_block,
+    flux_block and tiny_calls.
     """
     chosen = options.choose(names, file, list(SUBJECTS)[len(RECORDS) :])
     target = options.choose_device(device)
     dtypes = options.choose_dtypes(dtype, ("bfloat16", "float32") if target.type == "cpu" else ("bfloat16",))
     if not tolerance >= 0:
         options.fail(f"--tolerance must be at least 0, got {tolerance}")
-    jobs = _jobs(chosen, dtypes, target, quick, case)
+    if clip and "accuracy" not in chosen:
+        options.fail("--clip is for `mindiesd bench accuracy`")
+    for path in clip or ():
+        if not os.path.isfile(path):
+            options.fail(f"--clip must name a video file, got {path}")
+    jobs = _jobs(chosen, {d: Setting(target, options.DTYPES[d], quick, tuple(clip or ())) for d in dtypes}, case)
     try:
         _check_outputs(save, plot)
         earlier = _earlier_rows(baseline, jobs, target) if baseline else [None] * len(jobs)

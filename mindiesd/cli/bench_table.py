@@ -25,7 +25,9 @@ def show(report: Document) -> None:
     console.print(f"{environment['device']}{threads}, torch {environment['torch']}", soft_wrap=True)
     for row in report["results"]:
         regressed = row["baseline"] and row["baseline"]["regressed"]
-        console.print(f"\n{row['operator']} {row['case']} {row['dtype']}", style="bold red" if regressed else "bold")
+        console.print(
+            f"\n{row['operator']} {printable(row['case'])} {row['dtype']}", style="bold red" if regressed else "bold"
+        )
         table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
         table.add_column(min_width=21)
         table.add_column(justify="right", min_width=11)
@@ -42,6 +44,8 @@ def show(report: Document) -> None:
     for note in dict.fromkeys(note for row in report["results"] for note in row["notes"]):
         console.print(printable(note), style="yellow", soft_wrap=True)
     for failure in report["failures"]:
-        console.print(f"\n{failure['operator']} {failure['case']} {failure['dtype']} failed", style="bold red")
+        console.print(
+            f"\n{failure['operator']} {printable(failure['case'])} {failure['dtype']} failed", style="bold red"
+        )
         for line in (*failure["message"].splitlines()[:20], f"reproduce: {failure['command']}"):
             console.print(f"  {printable(line)}", soft_wrap=True)

@@ -54,9 +54,18 @@ def test_the_other_subjects(mindiesd, tmp_path, monkeypatch):
     """Random activations stand in for the download, and Inductor's code generator is left out."""
     monkeypatch.setattr("mindiesd.bench.accuracy.real_layers", lambda image: [torch.randn(3, 1, 1, 577, 8)])
     monkeypatch.setattr("mindiesd.compilation.MindieSDBackend", lambda: "eager")
-    names = ("accuracy", "wan_block", "flux_block", "tiny_calls")
+    names = ("clustered", "selection", "dense", "accuracy", "wan_block", "flux_block", "tiny_calls")
     output = mindiesd("bench", *names, "--device", "cpu", *QUICK, "--plot", tmp_path / "plot.svg")
-    for part in ("compensated 0.9", "error 0.", "wan_block between-products", "flux_block whole", "torch.add"):
+    for part in (
+        "clustered 0.9",
+        "compensated 0.9",
+        "bytes per pair",
+        "our kernel",
+        "error 0.",
+        "wan_block between-products",
+        "flux_block whole",
+        "torch.add",
+    ):
         assert part in output
     assert "not on generated video" in (tmp_path / "plot.svg").read_text()
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import sparse_attention
 from .packages import need, pretrained
 
 MODEL = "facebook/dinov2-small"
@@ -35,22 +34,3 @@ def real_layers(image: Tensor) -> list[Layer]:
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     model((image - mean) / deviation)
     return list(zip(*(projections[kind][::2] for kind in "qkv"), strict=True))
-
-
-def rainfusion(q: Tensor, k: Tensor, v: Tensor, sparsity: float, compensate: bool = False) -> Tensor:
-    grid = round((q.shape[2] - 1) ** 0.5)
-    return sparse_attention(
-        q,
-        k,
-        v,
-        sparse_type="rf_v2",
-        sparsity=sparsity,
-        txt_len=1,  # the class token
-        latent_shape_q=(1, grid, grid),
-        protect_first_frame=False,  # an image is all first frame
-        compensate=compensate,
-    )
-
-
-def relative_error(result: Tensor, dense: Tensor) -> float:
-    return ((result.float() - dense.float()).norm() / dense.float().norm()).item()
