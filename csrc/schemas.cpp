@@ -96,12 +96,13 @@ const Schema kSteps[] = {
      "(Tensor grad_out, Tensor grad_lse, Tensor out, Tensor lse, Tensor query, Tensor key, Tensor blocks, "
      "Tensor? counts, Tensor key_means, Tensor value_means, Tensor bias, Tensor? slope, SymInt block, int group, "
      "float scale) -> Tensor[]"},
+    // metric.py
+    {"score_metric", "(Tensor judges, Tensor members, float mean_weight) -> Tensor"},
     // clusters.py
-    {"score_metric", "(Tensor judges, Tensor members, SymInt heads, float mean_weight) -> Tensor"},
     {"cluster_tokens", "(Tensor x, Tensor members, Tensor metric, SymInt block, int group) -> Tensor"},
     // summaries.py
     {"summarise_groups",
-     "(Tensor query, Tensor key, Tensor value, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, "
+     "(Tensor key, Tensor value, Tensor metric, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, "
      "Tensor, Tensor, Tensor, Tensor)"},
     // harmful_blocks.py
     {"harmful_blocks",

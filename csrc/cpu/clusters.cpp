@@ -6,10 +6,10 @@
 #include <cmath>
 #include <vector>
 
+#include "cpu/clusters.h"
 #include "cpu/isa.h"
 #include "cpu/operands.h"
 #include "cpu/tasks.h"
-#include "ops/attention.h"
 
 namespace mindiesd::cpu {
 namespace {
@@ -60,17 +60,10 @@ void partition(int32_t* tokens, std::vector<float>& places, int64_t left) {
 
 at::Tensor cluster_tokens(const at::Tensor& given, const at::Tensor& members, const at::Tensor& given_metric,
                           int64_t block, int64_t group) {
-  check_activation(given, "x");
-  CHECK_ARGUMENT(given.dim() == 4, "x must have 4 dimensions, got shape ", given.sizes());
+  check_clustered(given, given_metric, block, group);
   const int64_t samples = given.size(0), heads = given.size(1), dim = given.size(3), count = members.numel();
-  check_between(dim, "the head size", 1, kMaxHeadDim);
-  check_between(given.size(2), "the number of tokens", 0, kMaxSampleTokens);
-  check_between(block, "block", 1, kMaxSampleTokens);
-  check_between(group, "group", 1, kMaxSampleTokens);
   CHECK_ARGUMENT(members.dim() == 1 && members.ge(0).logical_and(members.lt(given.size(2))).all().item<bool>(),
                  "members must list tokens of x");
-  CHECK_ARGUMENT(given_metric.scalar_type() == at::kFloat && given_metric.sizes().equals({samples, heads, dim, dim}),
-                 "metric must hold a float32 square of the head size for each head, got shape ", given_metric.sizes());
 
   const at::Tensor x = with_contiguous_rows(given), metric = given_metric.contiguous();
   const at::Tensor order = at::empty({samples, heads, count}, at::kInt).copy_(members);

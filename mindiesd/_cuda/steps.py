@@ -7,11 +7,14 @@ from torch import Tensor
 
 from .._torch import without_autocast
 from ..ops import best_blocks as plain_selection
+from ..ops import clusters as plain_clusters
 from ..ops import reorder as plain_order
+from ..ops import summaries as plain_summaries
 from ..ops.means import empty_pools
 from ..ops.tables import count_blocks, pieces
 
 _PAIRS_PER_PIECE = 2**18
+_MOST_CHANNELS = 128  # the clustering kernels hold a square of the head size on the chip
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
@@ -68,5 +71,19 @@ def merge_means(*arguments: Any) -> None:
     means.merge_means(*arguments)
 
 
-for _step in (reorder, reorder_and_pool, best_blocks, pool_groups, merge_means):
+def cluster_tokens(x: Tensor, *arguments: Any) -> Tensor:
+    from .kernels import clusters
+
+    with without_autocast():
+        return (clusters if x.shape[3] <= _MOST_CHANNELS else plain_clusters).cluster_tokens(x, *arguments)
+
+
+def summarise_groups(key: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    from .kernels import summaries
+
+    with without_autocast():
+        return (summaries if key.shape[3] <= _MOST_CHANNELS else plain_summaries).summarise_groups(key, *arguments)
+
+
+for _step in (reorder, reorder_and_pool, best_blocks, pool_groups, merge_means, cluster_tokens, summarise_groups):
     _library.impl(_step.__name__, _step, "CUDA")

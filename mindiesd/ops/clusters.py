@@ -2,7 +2,7 @@
 
 The tokens are halved again and again, first between blocks and then between the groups of a block. Where each cut
 falls depends only on the token count, so nothing waits for the device. 2-means on a sample chooses its direction.
-csrc/cpu/clusters.cpp does the same in C++.
+The CPU and CUDA have kernels that do the same.
 """
 
 import functools
@@ -13,26 +13,11 @@ import torch
 from torch import Tensor
 
 from ._registration import register_step
-from .groups import by_heads, finite_sample, spaced
+from .groups import by_heads
 from .tables import count_blocks
 
 SAMPLE_TOKENS, REFINEMENTS = 256, 6  # as in csrc/cpu/kernels/kernels.h
 MAX_TOKENS = 2**23  # the NPU sorts their positions as float32 numbers
-
-
-def score_metric(judges: Tensor, members: Tensor, heads: int, mean_weight: float) -> Tensor:
-    """`[batch, heads, size, size]`: with it, `d @ metric @ d` is the mean square of the scores that judges give `d`.
-
-    Only the judges at `members` count, and their mean counts `mean_weight` times.
-    """
-    positions, share = members.index_select(0, spaced(len(members), members.device)), min(heads, judges.shape[1])
-
-    def second_moment(part: Tensor, own: Tensor) -> list[Tensor]:
-        sample = finite_sample(part, positions, len(own))
-        sample -= sample.mean(1, keepdim=True) * (1 - mean_weight**0.5)
-        return [sample.mT @ sample / sample.shape[1]]
-
-    return by_heads(second_moment, judges, judges[:, :share])[0].repeat_interleave(heads // share, 1)
 
 
 class Level(NamedTuple):
@@ -114,16 +99,11 @@ def _cluster_heads(members: Tensor, block: int, group: int, x: Tensor, metric: T
 
 def cluster_tokens(x: Tensor, members: Tensor, metric: Tensor, block: int, group: int) -> Tensor:
     """`[batch, heads, members]`: for each head, the positions `members` in their new order."""
-    return by_heads(functools.partial(_cluster_heads, members, block, group), x, metric)[0]
-
-
-def _empty_metric(judges: Tensor, members: Tensor, heads: int, mean_weight: float) -> Tensor:
-    return judges.new_empty((judges.shape[0], heads, judges.shape[3], judges.shape[3]), dtype=torch.float32)
+    return by_heads(functools.partial(_cluster_heads, members, block, group), x, metric, parts=4)[0]
 
 
 def empty_order(x: Tensor, members: Tensor, *_: Any) -> Tensor:
     return members.new_empty(*x.shape[:2], members.shape[0])
 
 
-register_step("score_metric", score_metric, _empty_metric)
 register_step("cluster_tokens", cluster_tokens, empty_order)

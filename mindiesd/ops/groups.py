@@ -8,34 +8,18 @@ from torch import Tensor
 from .means import count_groups, group_sizes
 from .tables import count_blocks, pieces
 
-_SAMPLE = 1021  # a prime, so that it keeps in step with no grid
 
+def by_heads(function: Callable[..., Sequence[Tensor]], *tensors: Tensor, parts: int = 1) -> list[Tensor]:
+    """Applies `function` to `[heads, ...]` parts of `[batch, heads, ...]` tensors.
 
-def by_heads(function: Callable[..., Sequence[Tensor]], *tensors: Tensor) -> list[Tensor]:
-    """Applies `function` to `[heads, ...]` parts of `[batch, heads, ...]` tensors. The last has the fewest heads.
-
-    Each sample goes alone, so that not even its rounding depends on the batch. The CPU also takes one key head at a
-    time, which stays in its cache; an accelerator takes a quarter of them, since it pays for each launch.
+    Each sample goes alone, so that not even its rounding depends on the batch. The CPU also takes one head at a
+    time, which stays in its cache; an accelerator, which pays for each launch, takes them in `parts` parts.
     """
-    (batch, heads), results = tensors[-1].shape[:2], []
+    (batch, heads), results = tensors[0].shape[:2], []
     for sample in range(batch):
-        for part in pieces(heads, heads if tensors[0].is_cpu else 4):
-            results.append(function(*(x[sample].unflatten(0, (heads, -1))[part].flatten(0, 1) for x in tensors)))
-    return [torch.cat(parts).unflatten(0, (batch, -1)) for parts in zip(*results, strict=True)]
-
-
-def spaced(count: int, device: torch.device) -> Tensor:
-    """Up to about a thousand evenly spaced positions."""
-    size = torch.sym_min(count, _SAMPLE)
-    return ((torch.arange(size, dtype=torch.float32, device=device) + 0.5) * count / size).long().clamp(max=count - 1)
-
-
-def finite_sample(x: Tensor, positions: Tensor, heads: int) -> Tensor:
-    """Tokens of `[..., some heads, tokens, size]` as float32 `[..., heads, n, size]`. One NaN must not spoil a head."""
-    sample = x.index_select(-2, positions).float().nan_to_num(0, 0, 0)
-    if x.shape[-3] < heads:
-        return sample.repeat_interleave(heads // x.shape[-3], -3)
-    return sample.unflatten(-3, (heads, -1)).flatten(-3, -2)
+        for part in pieces(heads, heads if tensors[0].is_cpu else parts):
+            results.append(function(*(x[sample, part] for x in tensors)))
+    return [torch.cat(each).unflatten(0, (batch, -1)) for each in zip(*results, strict=True)]
 
 
 def group_members(tokens: int, block: int, group: int, device: torch.device) -> tuple[Tensor, Tensor]:

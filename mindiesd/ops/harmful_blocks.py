@@ -30,11 +30,17 @@ def _worst_of_blocks(harm: Tensor, per_block: int, axis: int) -> Tensor:
 
 
 def _select_heads(
-    members: tuple[Tensor, Tensor], per_block: int, budget: _Budget, scale: float, query: Tensor, *of_groups: Tensor
+    members: tuple[Tensor, Tensor],
+    per_block: int,
+    budget: _Budget,
+    scale: float,
+    query: Tensor,
+    keys: Tensor,
+    bias: Tensor,
+    variance: Tensor,
 ) -> list[Tensor]:
     (positions, weights), heads = members, len(query)
-    keys, bias, variance = (x.float().repeat_interleave(heads // len(x), 0) for x in of_groups)
-    keys, bias, log_variance = keys.mT * scale, bias[:, None], variance.clamp(min=1 / _FAR).log()[:, None]
+    keys, bias, log_variance = keys.float().mT * scale, bias[:, None], variance.clamp(min=1 / _FAR).log()[:, None]
     harm = bias.new_empty(heads, budget.rows, budget.columns)
     work = heads * len(positions) * max(keys.shape[2], positions.shape[1] * query.shape[2])
     for rows in pieces(budget.rows, count_blocks(work, _SCORES_PER_PIECE[query.is_cpu])):

@@ -13,18 +13,13 @@ from torch import Tensor
 
 from ._gradients import by_recomputation
 from ._registration import register_step
-from .groups import by_heads, finite_sample, group_members, grouped, spaced
+from .groups import by_heads, group_members, grouped
 from .means import count_groups
 from .tables import count_blocks, pieces
 
-# These gave the least error on a video encoder. For normal scores of small variance, theory says 4, 4 and 1.
-VARIANCE_UNIT, BIAS_GAIN, SLOPE_GAIN = 4.0, 3.0, 1.0
-_ELEMENTS_PER_PIECE = {True: 2**18, False: 2**25}  # by whether the CPU's cache should hold them
-
-
-def query_moment(query: Tensor, heads: int, scale: float) -> Tensor:
-    sample = finite_sample(query, spaced(query.shape[-2], query.device), heads) * scale
-    return sample.mT @ sample / sample.shape[-2]
+# For normal scores of small variance, theory says 4 and 4. A gain of 3 gave less error on a video encoder.
+VARIANCE_UNIT, BIAS_GAIN = 4.0, 3.0  # as in csrc/cpu/kernels/kernels.h
+_ELEMENTS_PER_PIECE, _MOST_PIECES = 2**20, 16  # the temporaries are about twelve times as large as a piece of the keys
 
 
 def _summarise(
@@ -45,14 +40,14 @@ def _summarise(
 
 def as_slope(covariance: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     most = torch.finfo(dtype).max
-    return (covariance * (SLOPE_GAIN * scale)).clamp(-most, most).to(dtype)
+    return (covariance * scale).clamp(-most, most).to(dtype)
 
 
 def _summarise_heads(
-    positions: Tensor, weights: Tensor, free_keys: int, scale: float, query: Tensor, key: Tensor, value: Tensor
+    positions: Tensor, weights: Tensor, free_keys: int, scale: float, key: Tensor, value: Tensor, metric: Tensor
 ) -> list[Tensor]:
-    moment, parts, slope = query_moment(query, len(key), scale), [], key.new_zeros((), dtype=torch.float32)
-    for own in pieces(len(positions), count_blocks(key.numel(), _ELEMENTS_PER_PIECE[key.is_cpu])):
+    moment, parts, slope = metric * scale**2, [], key.new_zeros((), dtype=torch.float32)
+    for own in pieces(len(positions), min(_MOST_PIECES, count_blocks(key.numel(), _ELEMENTS_PER_PIECE))):
         *part, share = _summarise(key, value, moment, positions[own], weights[own], free_keys)
         parts.append(part)
         slope = slope + share
@@ -61,26 +56,26 @@ def _summarise_heads(
 
 
 def summarise_groups(
-    query: Tensor, key: Tensor, value: Tensor, free_keys: int, block: int, group: int, scale: float
+    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
 ) -> tuple[Tensor, ...]:
     """Each group's mean key, mean value, bias and variance of scores, and each key head's slope.
 
-    `query` holds the queries that will use them. Keys past `free_keys` are always exact, and do not shape the slope.
+    `metric` is the queries' second moment. Keys past `free_keys` are always exact, and do not shape the slope.
     """
     members = group_members(key.shape[2], block, group, key.device)
-    return tuple(by_heads(functools.partial(_summarise_heads, *members, free_keys, scale), query, key, value))
+    return tuple(by_heads(functools.partial(_summarise_heads, *members, free_keys, scale), key, value, metric))
 
 
 def _formula(
-    query: Tensor, key: Tensor, value: Tensor, free_keys: int, block: int, group: int, scale: float
+    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
 ) -> tuple[Tensor, ...]:
     members = group_members(key.shape[2], block, group, key.device)
-    *of_groups, slope = _summarise(key, value, query_moment(query, key.shape[1], scale), *members, free_keys)
+    *of_groups, slope = _summarise(key, value, metric * scale**2, *members, free_keys)
     return *of_groups, as_slope(slope, scale, key.dtype)
 
 
 def empty_summaries(
-    query: Tensor, key: Tensor, value: Tensor, free_keys: int, block: int, group: int, *_: Any
+    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, *_: Any
 ) -> tuple[Tensor, ...]:
     batch, heads, tokens, size = key.shape
     groups = (batch, heads, count_groups(tokens, block, group))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops import clusters, harmful_blocks, summaries  # noqa: F401  (they register the operators)
+from ..ops import clusters, harmful_blocks, metric, summaries  # noqa: F401  (they register the operators)
 from ..ops.geometry import Geometry
 from ..ops.means import GROUP, Means
 from ..ops.reorder import TokenOrder, inverse_of
@@ -34,25 +34,31 @@ def _order(x: Tensor, geometry: Geometry, judges: Tensor, of_judges: Geometry, m
             f"the number of tokens may be at most {clusters.MAX_TOKENS} for clustered attention, got {geometry.tokens}"
         )
     video, context = _positions(geometry, x.device)
-    metric = _ops.score_metric(judges.detach(), _positions(of_judges, x.device)[0], x.shape[1], mean_weight)
-    ordered = _ops.cluster_tokens(x.detach(), video, metric, geometry.block, GROUP)
+    distances = _ops.score_metric(judges.detach(), _positions(of_judges, x.device)[0], mean_weight)
+    ordered = _ops.cluster_tokens(x.detach(), video, distances, geometry.block, GROUP)
     source = torch.cat([ordered, context.expand(*x.shape[:2], -1)], 2)
     protected = torch.arange(geometry.blocks, device=x.device) >= _free_blocks(geometry)
     return TokenOrder(source, inverse_of(source), protected)
 
 
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    """Query heads that share keys still order them apart, so a head's result does not depend on the others."""
+    return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
 def plan(q: Tensor, k: Tensor, request: Request) -> Plan:
+    k = _for_each_head(k, q)
     keys = _order(k, request.keys, q, request.queries, _MEAN_WEIGHT)
     if request.queries.tokens != request.keys.tokens or request.queries.video_tokens != request.keys.video_tokens:
         # The mean key moves all of a query's scores alike, so it tells no queries apart.
         return Plan(_order(q, request.queries, k, request.keys, mean_weight=0.0), keys)
     # A token then shares its block with the keys most like its own, which was better than clustering the queries.
-    source, destination = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (keys.source, keys.destination))
-    return Plan(TokenOrder(source, destination, keys.protected), keys)
+    return Plan(keys, keys)
 
 
 def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Selection:
-    q, k, v = plan.queries.apply(q), plan.keys.apply(k), plan.keys.apply(v)
+    k, v = (plan.keys.apply(_for_each_head(x, q)) for x in (k, v))
+    q = plan.queries.apply(q)
     rows, columns, block = _free_blocks(request.queries), _free_blocks(request.keys), request.keys.block
     keep = torch.sym_max(rows, how_many_to_keep(rows * columns, request.sparsity))
     if keep >= rows * columns:
@@ -62,11 +68,9 @@ def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Sel
             v,
             BlockTables(q.new_ones((*q.shape[:2], request.queries.blocks, request.keys.blocks), dtype=torch.bool)),
         )
-    free_queries, sizes = (
-        q[:, :, : request.queries.video_tokens],
-        {"block": block, "group": GROUP, "scale": request.scale},
-    )
-    keys, values, bias, variance, slope = _ops.summarise_groups(free_queries, k, v, request.keys.video_tokens, **sizes)
+    moment = _ops.score_metric(q, torch.arange(request.queries.video_tokens, device=q.device), 1.0)
+    sizes = {"block": block, "group": GROUP, "scale": request.scale}
+    keys, values, bias, variance, slope = _ops.summarise_groups(k, v, moment, request.keys.video_tokens, **sizes)
     constants = (x.detach() for x in (q, keys, bias, variance))
     mask = _ops.harmful_blocks(*constants, free_rows=rows, free_columns=columns, keep=keep, **sizes)
     return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slope))

@@ -10,17 +10,11 @@ from .record import Arguments, Draw
 from .step import Step
 
 
-def _judges_of(judges: Tensor, head: int, heads: int) -> Tensor:
-    """One sample's tokens of all the heads that belong with `head`. Of over 1,021 tokens, that many are taken."""
-    count, tokens = len(judges), judges.shape[1]
-    taken = [int((i + 0.5) * tokens / min(tokens, 1021)) for i in range(min(tokens, 1021))]
-    return judges[head * count // heads :][: max(1, count // heads), taken].flatten(0, 1)
-
-
-def score_metric(judges: Tensor, members: Tensor, heads: int, mean_weight: float) -> Tensor:
-    samples = [_judges_of(own[:, members], head, heads) for own in judges for head in range(heads)]
+def score_metric(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    size = min(len(members), 1021)
+    samples = judges.flatten(0, 1)[:, [members[int((i + 0.5) * len(members) / size)].item() for i in range(size)]]
     metrics = [x.T.cov(correction=0) + mean_weight * x.mean(0).outer(x.mean(0)) for x in samples]
-    return torch.stack(metrics).unflatten(0, (-1, heads))
+    return torch.stack(metrics).unflatten(0, judges.shape[:2])
 
 
 def _cut(x: Tensor, metric: Tensor, tokens: list[int], left: int) -> list[int]:
@@ -62,14 +56,14 @@ def groups_of(tokens: int, block: int, group: int) -> list[Tensor]:
 
 
 def summarise_groups(
-    query: Tensor, key: Tensor, value: Tensor, free_keys: int, block: int, group: int, scale: float
+    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
 ) -> tuple[Tensor, ...]:
     (batch, heads, tokens, _), results = key.shape, []
     for sample, head in itertools.product(range(batch), range(heads)):
-        judges, rows, slope = _judges_of(query[sample], head, heads) * scale, [], key.new_zeros(())
+        rows, slope = [], key.new_zeros(())
         for members in groups_of(tokens, block, group):
             k, v = key[sample, head, members], value[sample, head, members]
-            variance = (judges @ (k - k.mean(0)).T).square().mean()
+            variance = ((k - k.mean(0)) @ metric[sample, head] * (k - k.mean(0))).sum(1).mean() * scale**2
             root, free = (1 + variance / 4).sqrt(), members < free_keys
             rows.append((k.mean(0), v.mean(0), math.log(len(members)) + 3 * (root - 1), variance))
             slope = slope + (k - k.mean(0))[free].T @ (v - v.mean(0))[free] * scale / (root * free_keys)
@@ -89,10 +83,9 @@ def harmful_blocks(
     scale: float,
     keep: int,
 ) -> Tensor:
-    shared, per_block = query.shape[1] // key_means.shape[1], math.ceil(block / group)
-    keys, bias, variance = (x.repeat_interleave(shared, 1) for x in (key_means, bias, variance))
+    per_block = math.ceil(block / group)
     means = torch.stack([query[:, :, members].mean(2) for members in groups_of(query.shape[2], block, group)], 2)
-    harm = (means @ keys.mT * scale + bias[:, :, None]).softmax(3) * variance[:, :, None]
+    harm = (means @ key_means.mT * scale + bias[:, :, None]).softmax(3) * variance[:, :, None]
     for axis in (2, 3):
         harm = torch.stack([part.amax(axis) for part in harm.split(per_block, axis)], axis)
     mask, free = torch.ones(harm.shape, dtype=torch.bool), harm[:, :, :free_rows, :free_columns]
@@ -114,7 +107,8 @@ def _cluster_sample(draw: Draw) -> Arguments:
 
 
 def _summary_sample(draw: Draw) -> Arguments:
-    operands = {"query": draw(2, 4, 50, 20), "key": draw(2, 2, 110, 20), "value": draw(2, 2, 110, 20)}
+    root = draw(2, 2, 20, 20, dtype=torch.float32)
+    operands = {"key": draw(2, 2, 110, 20), "value": draw(2, 2, 110, 20), "metric": root @ root.mT / 20}
     return operands | {"free_keys": 100, "scale": -0.3} | _SIZES
 
 
@@ -122,15 +116,16 @@ def _harm_sample(draw: Draw) -> Arguments:
     bias, variance = draw(2, 2, 2, 17, dtype=torch.float32)
     groups = {"key_means": draw(2, 2, 17, 20), "bias": bias, "variance": variance.square()}
     return (
-        {"query": draw(2, 4, 170, 20)} | groups | {"free_rows": 4, "free_columns": 5, "scale": 0.7, "keep": 7} | _SIZES
+        {"query": draw(2, 2, 170, 20)} | groups | {"free_rows": 4, "free_columns": 5, "scale": 0.7, "keep": 7} | _SIZES
     )
 
 
 CLUSTERING = (
     Step(
         "score_metric",
-        lambda d: {"judges": d(2, 4, 1100, 8) + 1, "members": torch.arange(9, 1100), "heads": 2, "mean_weight": 0.4},
+        lambda d: {"judges": d(2, 4, 1100, 8) + 1, "members": torch.arange(9, 1100), "mean_weight": 0.4},
         score_metric,
+        is_differentiable=True,
     ),
     Step("cluster_tokens", _cluster_sample, cluster_tokens),
     Step("summarise_groups", _summary_sample, summarise_groups, is_differentiable=True),

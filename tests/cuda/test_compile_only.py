@@ -67,6 +67,13 @@ def test_triton_compensation(dtype, size, compiled):
     assert dtype == torch.float32 or "mma" in compiled[1].asm["ptx"]
 
 
+def test_triton_clustering(compiled):
+    x, metric = torch.zeros(1, 1, 2048, 128).bfloat16(), torch.zeros(1, 1, 128, 128)
+    cuda_steps.cluster_tokens(x, torch.arange(2048), metric, 1024, 1024)
+    cuda_steps.summarise_groups(x, x, metric, 2048, 128, 32, 1.0)
+    assert ["mma" in kernel.asm["ptx"] for kernel in compiled] == [False, True]
+
+
 @pytest.mark.skipif(find_nvcc() is None, reason="no CUDA toolkit")
 def test_the_hopper_kernel_neither_spills_nor_serialises(tmp_path):
     source, includes = ROOT / "csrc/cuda", f"-I{ROOT / 'csrc'}"

@@ -15,6 +15,7 @@ from mindiesd.testing.steps import STEPS
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
 from ..ops.test_steps import check_step
+from ..sparse import test_clustered
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
 from .bad_tables import check_bad_entries_are_skipped
 
@@ -67,6 +68,14 @@ class TestInterpreted:
     def test_sample(self, record, sample, dtype):
         check_against_reference(record, sample.make(dtype), "cpu", as_on_cuda(record.operators[0]))
 
+    def test_clustered_attention(self, cuda_path):
+        test_clustered.check_call((150, 150, {"txt_len": 3, "block_size": 64}), "cpu", size=40, batch=1)
+
+    @pytest.mark.parametrize("value", [0.0, torch.nan])
+    def test_tokens_that_tie_keep_their_order(self, value):
+        x, members = torch.full((1, 1, 150, 8), value), torch.arange(150)
+        assert torch.equal(cuda_steps.cluster_tokens(x, members, torch.eye(8)[None, None], 100, 32)[0, 0], members)
+
     def test_bad_entries(self):
         def call(query, key, value, select_idx, select_num_idx, scale, **_):
             # Below the operator, which would raise for CPU tensors.
@@ -90,7 +99,7 @@ class TestInterpreted:
         ("options", "layout", "dtype"),
         [
             (SMALL_BLOCKS | {"scale": -0.2}, "BSND", torch.float32),
-            ({"latent_shape_q": (1, 8, 18), "latent_shape_k": (1, 9, 250), "block_size": 160}, "BNSD", torch.float16),
+            ({"latent_shape_q": (1, 8, 18), "latent_shape_k": (1, 9, 240), "block_size": 160}, "BNSD", torch.float16),
         ],
     )
     def test_compensation(self, options, layout, dtype, cuda_path):

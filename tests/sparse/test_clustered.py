@@ -59,13 +59,13 @@ def plain_formula(request, q_order, k_order, kept):
 
     def attend(q, k, v):
         dtype, shared, wide = q.dtype, q.shape[1] // k.shape[1], torch.promote_types(q.dtype, torch.float32)
+        k, v = k.repeat_interleave(shared, 1), v.repeat_interleave(shared, 1)
         q, k, v = (
             x.to(wide).take_along_dim(order[..., None], 2) for x, order in ((q, q_order), (k, k_order), (v, k_order))
         )
-        summaries = clustering.summarise_groups(
-            q[:, :, : request.queries.video_tokens], k, v, request.keys.video_tokens, block, 32, scale
-        )
-        k, v, keys, values, bias, _, slope = (x.repeat_interleave(shared, 1) for x in (k, v, *summaries))
+        moment = clustering.score_metric(q, torch.arange(request.queries.video_tokens), 1.0)
+        summaries = clustering.summarise_groups(k, v, moment, request.keys.video_tokens, block, 32, scale)
+        keys, values, bias, _, slope = summaries
         keys, values, slope = (x.to(dtype).to(wide) for x in (keys, values, slope))
         rows = kept[:, :, torch.arange(q.shape[2]) // block]
         of_groups = [members[0].item() // block for members in clustering.groups_of(k.shape[2], block, 32)]
@@ -78,9 +78,9 @@ def plain_formula(request, q_order, k_order, kept):
     return attend
 
 
-def check_call(call, device, dtype=torch.float16, function=clustered, with_gradients=False, size=48):
+def check_call(call, device, dtype=torch.float16, function=clustered, with_gradients=False, size=48, batch=2):
     *tokens, options = call
-    qkv, axis = operands(*tokens, dtype, size), options.get("input_layout", "BNSD").index("S")
+    qkv, axis = [x[:batch] for x in operands(*tokens, dtype, size)], options.get("input_layout", "BNSD").index("S")
     plain = plain_formula(*selection_of(*(x.to(device) for x in qkv), options))
 
     def ours(*qkv):
@@ -169,6 +169,8 @@ def test_a_sample_is_independent_of_its_batch_and_a_call_repeats(device):
     out = clustered(q, k, v)
     assert torch.equal(clustered(q, k, v), out)
     assert torch.equal(clustered(q[1:], k[1:], v[1:]), out[1:])
+    if device == "cpu":
+        assert torch.equal(clustered(q[:, 3:], k[:, 1:], v[:, 1:]), out[:, 3:])
 
 
 @pytest.mark.parametrize("value", [0.0, 1.0, 60000.0])

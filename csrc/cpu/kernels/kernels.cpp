@@ -4,6 +4,7 @@
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/clusters.h"
 #include "cpu/kernels/rows.h"
+#include "cpu/kernels/summaries.h"
 
 namespace mindiesd::cpu {
 
@@ -12,7 +13,9 @@ constinit const Kernels MINDIESD_KERNELS = {
     .rows_with_bfloat16 = run_rows<BFloat16>,
     .attention = {FlashAttention<float, FloatProduct>::kernel(), FlashAttention<Float16, FloatProduct>::kernel(),
                   FlashAttention<BFloat16, BFloat16Product>::kernel()},
-    .clusters = {{project<float>}, {project<Float16>}, {project<BFloat16>}},
+    .clusters = {{project<float>, summarise<float>},
+                 {project<Float16>, summarise<Float16>},
+                 {project<BFloat16>, summarise<BFloat16>}},
 #if defined(MINDIESD_MATRIX_UNIT)
     .needs_matrix_unit = true,
 #else

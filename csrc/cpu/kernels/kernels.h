@@ -53,10 +53,27 @@ struct AttentionKernel {
 // The arithmetic of csrc/cpu/clusters.cpp, which cuts sets of tokens in two. `tokens` are numbers of rows of `x`.
 constexpr int kSampleTokens = 256, kRefinements = 6;
 
+// One group of keys, for csrc/cpu/summaries.cpp. The two squares have rows of padded_dim(dim) floats, and that many
+// rows.
+constexpr int kMaxGroup = 32;
+constexpr float kVarianceUnit = 4, kBiasGain = 3;  // as in mindiesd/ops/summaries.py
+static constexpr int padded_dim(int dim) { return (dim + 31) / 32 * 32; }
+
+struct Group {
+  Rows key, value;
+  int keys, free_keys, dim;
+  const float* metric;
+  float scale;
+  void *key_mean, *value_mean;
+  float *bias, *variance;
+  float* covariance;  // receives the free keys' share
+};
+
 struct ClusterKernel {
   // The scratch holds kSampleTokens * kMaxHeadDim floats, and is aligned to kBufferAlignment.
   void (*project)(Rows x, int dim, const int32_t* tokens, int64_t count, const float* metric, void* scratch,
                   float* out);
+  void (*summarise)(const Group& group, void* scratch);
 };
 
 struct RowOperand {

@@ -1,0 +1,92 @@
+"""The summaries of mindiesd.ops.summaries in one pass over the keys and values."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...ops import summaries
+from .attention import _fitting
+from .attention_kernel import _head_of, _load_rows
+
+_VARIANCE_UNIT, _BIAS_GAIN = tl.constexpr(summaries.VARIANCE_UNIT), tl.constexpr(summaries.BIAS_GAIN)
+_GROUPS_PER_PROGRAM = tl.constexpr(64)
+
+
+@triton.jit
+def _centre(
+    view: tl.tuple, tokens: tl.tensor, real: tl.tensor, mean: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
+) -> tl.tensor:
+    """Stores the tokens' mean, and returns their offsets from it."""
+    x, channels = _load_rows(view, tokens, real, DIM, TILE_D).to(tl.float32), tl.arange(0, TILE_D)
+    average = tl.sum(x, 0) / tl.sum(real.to(tl.float32))
+    tl.store(mean + channels, average, channels < DIM)
+    return tl.where(real[:, None], x - average[None, :], 0.0)
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "free_keys", "groups", "block", "group"])
+def _summarise(
+    key: tl.tensor,
+    value: tl.tensor,
+    metric: tl.tensor,
+    key_means: tl.tensor,
+    value_means: tl.tensor,
+    bias: tl.tensor,
+    variances: tl.tensor,
+    covariances: tl.tensor,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
+    heads: tl.int32,
+    tokens: tl.int32,
+    free_keys: tl.int32,
+    groups: tl.int32,
+    block: tl.int32,
+    group: tl.int32,
+    scale: tl.float32,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    program, parts, per_block = tl.program_id(0), tl.cdiv(groups, _GROUPS_PER_PROGRAM), tl.cdiv(block, group)
+    head, first = (program // parts).to(tl.int64), program % parts * _GROUPS_PER_PROGRAM
+    keys = (_head_of(key, key_strides, head // heads, head % heads), key_strides[2], key_strides[3])
+    values = (_head_of(value, value_strides, head // heads, head % heads), value_strides[2], value_strides[3])
+    channels, rows = tl.arange(0, TILE_D), tl.arange(0, ROWS)
+    moment = _load_rows((metric + head * DIM * DIM, DIM, 1), channels, channels < DIM, DIM, TILE_D) * scale * scale
+    covariance = tl.zeros([TILE_D, TILE_D], tl.float32)
+    for number in range(first, tl.minimum(first + _GROUPS_PER_PROGRAM, groups)):
+        offset, target = number % per_block * group, head * groups + number
+        start = number // per_block * block + offset
+        size = tl.minimum(tl.minimum(group, block - offset), tokens - start)
+        k = _centre(keys, start + rows, rows < size, key_means + target * DIM, DIM, TILE_D)
+        v = _centre(values, start + rows, rows < size, value_means + target * DIM, DIM, TILE_D)
+        # Tensor cores round both products' operands to 10 bits, far below the error of what they correct.
+        variance = tl.sum(tl.dot(k, moment) * k) / size
+        variance = tl.where(variance < 0, 0.0, variance)
+        root = tl.sqrt(1 + variance / _VARIANCE_UNIT)
+        tl.store(variances + target, variance)
+        tl.store(bias + target, tl.log(size.to(tl.float32)) + _BIAS_GAIN * (root - 1))
+        covariance = tl.dot(k.T, tl.where((start + rows < free_keys)[:, None], v / root, 0.0), covariance)
+    square = covariances + program.to(tl.int64) * DIM * DIM + channels[:, None] * DIM + channels[None, :]
+    tl.store(square, covariance, (channels < DIM)[:, None] & (channels < DIM)[None, :])
+
+
+def summarise_groups(
+    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
+) -> tuple[Tensor, ...]:
+    *of_groups, _ = summaries.empty_summaries(key, value, metric, free_keys, block, group)
+    (batch, heads, tokens, size), groups = key.shape, of_groups[0].shape[2]
+    covariances = metric.new_empty(batch, heads, triton.cdiv(groups, _GROUPS_PER_PROGRAM.value), size, size)
+    with torch.cuda.device_of(key):
+        _summarise[(covariances.shape[:3].numel(),)](
+            *(key, value, metric.contiguous(), *of_groups, covariances, key.stride(), value.stride()),
+            *(heads, tokens, free_keys, groups, block, group, scale),
+            DIM=size,
+            ROWS=_fitting(group, group),
+            TILE_D=_fitting(size, 256),
+            num_warps=8,
+            num_stages=1,
+        )
+    # A sample at a time, so that the order of the sum does not depend on the batch.
+    covariance = torch.stack([sample.sum(1) for sample in covariances])
+    return *of_groups, summaries.as_slope(covariance, scale / free_keys, key.dtype)

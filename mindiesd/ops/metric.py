@@ -1,0 +1,46 @@
+"""How far apart two tokens are: by the scores that the other side of attention gives them. Tensors are BNSD."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._gradients import by_recomputation
+from ._registration import register_step
+from .groups import by_heads
+
+_SAMPLE = 1021  # a prime, so that it keeps in step with no grid
+
+
+def _spaced(members: Tensor) -> Tensor:
+    count, size = members.shape[0], torch.sym_min(members.shape[0], _SAMPLE)
+    places = (torch.arange(size, dtype=torch.float32, device=members.device) + 0.5) * count / size
+    return members.index_select(0, places.long().clamp(max=count - 1))
+
+
+def _second_moment(judges: Tensor, positions: Tensor, mean_weight: float) -> Tensor:
+    sample = judges.index_select(-2, positions).float().nan_to_num(0, 0, 0)  # one NaN must not spoil a whole head
+    sample = sample - sample.mean(-2, keepdim=True) * (1 - mean_weight**0.5)
+    return sample.mT @ sample / sample.shape[-2]
+
+
+def score_metric(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    """`[batch, heads, size, size]`: with it, `d @ metric @ d` is the mean square of the scores that judges give `d`.
+
+    Only the judges at `members` count, and their mean counts `mean_weight` times.
+    """
+    positions = _spaced(members)
+    return by_heads(lambda heads: [_second_moment(heads, positions, mean_weight)], judges)[0]
+
+
+def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    backward = by_recomputation(lambda judges: _second_moment(judges, _spaced(a["members"]), a["mean_weight"]))
+    return backward({"judges": a["judges"]}, grads)
+
+
+def _fake(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    return judges.new_empty((*judges.shape[:2], judges.shape[3], judges.shape[3]), dtype=torch.float32)
+
+
+register_step("score_metric", score_metric, _fake, _backward)
