@@ -1,14 +1,10 @@
-import typer
 from typer.testing import CliRunner
 
-from mindiesd.cli import options
-from mindiesd.cli.check import check
+from mindiesd.cli import app
 
 
 def test_no_repeated_option_is_lost_in_silence(tmp_path):
-    app = typer.Typer()
-    app.command(cls=options.Command)(check)
-    words = ["--sample", "plain", "--sample=empty", "--dtype", "fp16", "--dtype", "fp32", "--json", "--json"]
+    words = ["check", "--sample", "plain", "--sample=empty", "--dtype", "fp16", "--dtype", "fp32", "--json", "--json"]
     for name in ("rms_norm", "fast_gelu"):
         (tmp_path / name).write_text(name)
         words += ["-f", str(tmp_path / name)]

@@ -118,6 +118,7 @@ SPARSE = {"sparse_type": "rf_v2", "sparsity": 0.5, "latent_shape_q": (2, 8, 8), 
 ATTENTION = {
     "sparse": lambda q, k, v: mindiesd.sparse_attention(q, k, v, **SPARSE),
     "compensated": lambda q, k, v: mindiesd.sparse_attention(q, k, v, **SPARSE, compensate=True),
+    "clustered": lambda *qkv: mindiesd.sparse_attention(*qkv, sparse_type="clustered", sparsity=0.5, block_size=32),
     "dense": lambda q, k, v: mindiesd.attention_forward(q, k, v, head_first=True, is_causal=True),
     "varlen": lambda *qkv: mindiesd.attention_forward_varlen(*(x[0].transpose(0, 1) for x in qkv), *[[0, 9, 128]] * 2),
 }
