@@ -122,9 +122,13 @@ class _LastDerivative(torch.autograd.Function):
 def by_recomputation(formula: Callable[..., Any]) -> Backward:
     """Differentiates `formula`, the operator in plain PyTorch, so that the forward pass saves only its inputs.
 
-    The formula gets its tensors in float32, and gives None for outputs that depend on nothing.
+    The formula gets its floating-point tensors in float32, and gives None for outputs that depend on nothing.
     """
     return _Recomputation(formula)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def _as_sequence(results: Any) -> Sequence[Any]:
@@ -136,7 +140,7 @@ class _Recomputation:
     formula: Callable[..., Any]
 
     def _evaluate(self, arguments: Sequence[Any]) -> Sequence[Tensor | None]:
-        return _as_sequence(self.formula(*(v.float() if isinstance(v, Tensor) else v for v in arguments)))
+        return _as_sequence(self.formula(*(v.float() if _is_real(v) else v for v in arguments)))
 
     def __call__(self, arguments: dict[str, Any], grads: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
         second_order = torch.is_grad_enabled()

@@ -28,7 +28,7 @@ def group_members(tokens: int, block: int, group: int, device: torch.device) -> 
     sizes, per_block = group_sizes(tokens, block, device, group)[:, None], count_blocks(block, group)
     offsets = torch.arange(torch.sym_min(block, group), dtype=torch.int32, device=device)
     positions = groups // per_block * block + groups % per_block * group + offsets.minimum(sizes - 1)
-    return positions, (offsets < sizes) / sizes
+    return positions, (offsets < sizes).float() / sizes
 
 
 def grouped(x: Tensor, positions: Tensor) -> Tensor:

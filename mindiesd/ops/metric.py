@@ -1,8 +1,5 @@
 """How far apart two tokens are: by the scores that the other side of attention gives them. Tensors are BNSD."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -34,13 +31,12 @@ def score_metric(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
     return by_heads(lambda heads: [_second_moment(heads, positions, mean_weight)], judges)[0]
 
 
-def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
-    backward = by_recomputation(lambda judges: _second_moment(judges, _spaced(a["members"]), a["mean_weight"]))
-    return backward({"judges": a["judges"]}, grads)
+def _formula(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    return _second_moment(judges, _spaced(members), mean_weight)
 
 
 def _fake(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
     return judges.new_empty((*judges.shape[:2], judges.shape[3], judges.shape[3]), dtype=torch.float32)
 
 
-register_step("score_metric", score_metric, _fake, _backward)
+register_step("score_metric", score_metric, _fake, by_recomputation(_formula))

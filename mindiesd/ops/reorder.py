@@ -36,7 +36,7 @@ class TokenOrder(NamedTuple):
 def inverse_of(source: Tensor) -> Tensor:
     # In 32 bits, which the NPU scatters on its vector cores.
     positions = torch.arange(source.shape[-1], dtype=torch.int32, device=source.device).expand(source.shape)
-    return source.new_empty(source.shape, dtype=torch.int32).scatter_(-1, source, positions).long()
+    return positions.scatter(-1, source, positions).long()
 
 
 def empty_reordered(x: Tensor, tokens_first: bool) -> Tensor:

@@ -32,7 +32,7 @@ def _summarise(
     squares = torch.linalg.vecdot(offsets @ moment, offsets).unflatten(-1, positions.shape)
     variance = torch.linalg.vecdot(squares, weights[:, 0]).clamp(min=0)
     root = (1 + variance / VARIANCE_UNIT).sqrt()
-    shares = ((weights[:, 0] > 0) & (positions < free_keys)) / (root[..., None] * free_keys)
+    shares = ((weights[:, 0] > 0) & (positions < free_keys)).float() / (root[..., None] * free_keys)
     slope = offsets.mT @ ((values - value_means) * shares[..., None]).flatten(-3, -2)
     bias = sizes[:, 0].float().log() + BIAS_GAIN * (root - 1)
     return key_means[..., 0, :], value_means[..., 0, :], bias, variance, slope

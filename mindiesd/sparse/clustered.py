@@ -13,6 +13,7 @@ from .request import Plan, Request, Selection, how_many_to_keep
 
 # How much the mean query counts when keys are compared. Of 0 to 3, this gave the least error on a video encoder.
 _MEAN_WEIGHT = 0.4
+_MOST_DEVIATIONS = 16  # how far an entry of a query may stand out before the slope is scaled down
 
 _ops = torch.ops.mindiesd_internal
 
@@ -56,6 +57,13 @@ def plan(q: Tensor, k: Tensor, request: Request) -> Plan:
     return Plan(keys, keys)
 
 
+def _trust(q: Tensor, moment: Tensor) -> Tensor:
+    """The slope is linear in the query, and would throw one that dwarfs the others out of the values' range."""
+    usual = moment.diagonal(dim1=2, dim2=3).amax(2).sqrt()
+    largest = torch.maximum(q.amax((2, 3)), -q.amin((2, 3)))
+    return (_MOST_DEVIATIONS * usual / largest).nan_to_num(1).clamp(max=1).to(q.dtype)[..., None, None]
+
+
 def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Selection:
     k, v = (plan.keys.apply(_for_each_head(x, q)) for x in (k, v))
     q = plan.queries.apply(q)
@@ -68,9 +76,12 @@ def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Sel
             v,
             BlockTables(q.new_ones((*q.shape[:2], request.queries.blocks, request.keys.blocks), dtype=torch.bool)),
         )
-    moment = _ops.score_metric(q, torch.arange(request.queries.video_tokens, device=q.device), 1.0)
+    video = request.queries.video_tokens
+    moment = _ops.score_metric(q, torch.arange(video, device=q.device), 1.0)
     sizes = {"block": block, "group": GROUP, "scale": request.scale}
     keys, values, bias, variance, slope = _ops.summarise_groups(k, v, moment, request.keys.video_tokens, **sizes)
     constants = (x.detach() for x in (q, keys, bias, variance))
     mask = _ops.harmful_blocks(*constants, free_rows=rows, free_columns=columns, keep=keep, **sizes)
-    return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slope))
+    return Selection(
+        q, k, v, BlockTables(mask), Means(keys, values, bias, slope * _trust(q.detach()[:, :, :video], moment.detach()))
+    )

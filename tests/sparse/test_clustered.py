@@ -1,3 +1,4 @@
+import functools
 import math
 
 import pytest
@@ -185,6 +186,26 @@ def test_identical_keys_give_the_mean_value(value, device):
 def test_large_half_precision_values_stay_in_range(factors):
     q, k, v = (x * factor for x, factor in zip(operands(512, 512), factors, strict=True))
     assert clustered(q, k, v).abs().max() <= 1.2 * v.abs().max()
+
+
+def test_queries_that_dwarf_the_others_stay_in_range():
+    generator = torch.Generator().manual_seed(0)
+    q, k = torch.randn(2, 1, 1, 4096, 4, generator=generator)
+    k += 3 * torch.randn(8, 4, generator=generator).repeat(512, 1)
+    q[0, 0, 7:9] *= 300
+    assert clustered(q, k, k, 0.95).abs().max() < 2 * k.abs().max()
+
+
+def test_every_way_to_take_a_gradient_agrees_whatever_the_default_dtype():
+    qkv = [x.requires_grad_() for x in operands(200, 200, torch.float32, 8)]
+    attend = functools.partial(clustered, block_size=32)
+    expected = torch.autograd.grad(attend(*qkv), qkv, qkv[0])
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        torch.testing.assert_close(torch.func.vjp(attend, *qkv)[1](qkv[0]), expected)
+        torch.testing.assert_close(torch.autograd.grad(attend(*qkv), qkv, qkv[0]), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
