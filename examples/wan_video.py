@@ -1,4 +1,4 @@
-"""Generates a video with a Wan checkpoint and RainFusion. Needs diffusers, transformers, imageio and imageio-ffmpeg."""
+"""Generates a video with a Wan checkpoint and sparse attention. Needs diffusers, transformers and imageio[ffmpeg]."""
 
 import argparse
 import os
@@ -28,8 +28,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--sparsity", type=float, default=0.8)
-    parser.add_argument("--dense-steps", type=int, default=10, help="how many of the first steps stay dense")
-    parser.add_argument("--dense", action="store_true", help="leave RainFusion off, to compare")
+    parser.add_argument("--method", default="clustered", help="or rainfusion")
+    parser.add_argument("--min-tokens", type=int, help="shorter attention stays dense")
+    parser.add_argument("--dense-steps", type=int, help="how many of the first steps stay dense; a fifth by default")
+    parser.add_argument("--dense", action="store_true", help="leave attention dense, to compare")
     options = parser.parse_args()
     if not os.access(options.output.parent, os.W_OK):
         parser.error(f"cannot write into {options.output.parent}")
@@ -52,18 +54,16 @@ def main() -> None:
     options = parse_options()
     from diffusers.utils import export_to_video
 
-    from mindiesd.integrations.diffusers import enable_rainfusion
-
     with tempfile.TemporaryDirectory() as folder:  # fail now, rather than after the video has been generated
         export_to_video([torch.zeros(16, 16, 3).numpy()] * 2, str(Path(folder, options.output.name)))
     pipeline = load(options.checkpoint)
+    sparse = None
     if not options.dense:
+        settings = {name: getattr(options, name) for name in ("sparsity", "method", "min_tokens", "dense_steps")}
         try:
-            enable_rainfusion(pipeline.transformer, options.sparsity, dense_steps=options.dense_steps)
+            sparse = mindiesd.sparsify(pipeline, **settings)
         except mindiesd.ParametersInvalid as error:
             sys.exit(str(error))
-        if pipeline.transformer_2 is not None:  # Wan 2.2's, which takes only the later steps
-            enable_rainfusion(pipeline.transformer_2, options.sparsity)
 
     start = time.perf_counter()
     result = pipeline(
@@ -76,6 +76,8 @@ def main() -> None:
     )
     seconds = time.perf_counter() - start
     export_to_video(result.frames[0], str(options.output), fps=16)
+    if sparse is not None:
+        print(sparse.report())
     print(f"Generated {len(result.frames[0])} frames in {seconds:.1f} s, and saved them to {options.output}")
 
 

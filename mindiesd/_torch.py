@@ -4,6 +4,7 @@ Each is imported when first used, because some would load the compiler.
 """
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -26,6 +27,11 @@ PRIVATE_NAMES = {
     "without_autocast": "torch._C:_DisableAutocast",
     "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
     "without_torch_functions": "torch._C:DisableTorchFunction",
+    # Function modes
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "pop_function_mode": "torch.overrides:_pop_mode",
+    "push_function_mode": "torch.overrides:_push_mode",
+    "sdpa": "torch._C._nn:scaled_dot_product_attention",  # what any wrapper around the public name ends in
     # Tensors and autograd
     "autograd_engine": "torch.autograd:Variable._execution_engine",
     "current_autograd_node": "torch._C:_current_autograd_node",
@@ -80,6 +86,26 @@ def number_of(autograd_node: Any) -> int:
 
 def wraps_a_compiled_module(module: Any) -> bool:
     return "_orig_mod" in module._modules
+
+
+def version_of(tensor: Any) -> int | None:
+    """Counts changes in place, except in inference mode."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def call_with_undone_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """Within a checkpoint torch.compile refuses any change of outer state, even one that `function` takes back."""
+    from torch.compiler import is_dynamo_compiling
+
+    if not is_dynamo_compiling():
+        return function(*args)
+    from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+
+    return _disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def has_forward_hooks(module: Any) -> bool:

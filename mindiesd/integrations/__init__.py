@@ -1,1 +1,1 @@
-"""RainFusion in other libraries. Import `diffusers` or `distributed` from here by name; neither loads the other."""
+"""Sparse attention in other libraries' models. `diffusers` and `distributed` are imported from here by name."""

@@ -10,6 +10,7 @@ from ..models import TEXT
 from ..sparse import reference
 
 BLOCK = 16
+SMALL = {"block_size": BLOCK, "min_tokens": 0, "dense_layers": ()}  # what makes a tiny model sparse throughout
 
 
 def expected(model, inputs, grids, sparsity=0.8, dense_layers=(), block=BLOCK):

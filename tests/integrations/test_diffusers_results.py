@@ -7,7 +7,6 @@ import torch
 from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
 from peft import LoraConfig
 
-from mindiesd import ParametersInvalid
 from mindiesd.integrations.diffusers import disable_rainfusion, enable_rainfusion
 
 from .. import models
@@ -131,13 +130,12 @@ def test_flux_ip_adapter_loaded_afterwards():
         | {f"0.to_{x}_ip.bias": torch.randn(32) for x in "kv"},
     }
     model = models.flux()
-    enable_rainfusion(model)
+    enable_rainfusion(model, block_size=BLOCK)
     model._load_ip_adapter_weights(weights)
     image = {"guidance": None, "joint_attention_kwargs": {"ip_adapter_image_embeds": [torch.randn(2, 1, 6)]}}
-    with pytest.raises(ParametersInvalid, match="call enable_rainfusion again"):
-        model(**models.flux_inputs() | image)
+    result = model(**copy.deepcopy(models.flux_inputs() | image)).sample
     disable_rainfusion(model)
-    check(model, models.flux_inputs() | image, IMAGE)
+    assert_close(result, expected(model, models.flux_inputs() | image, IMAGE))
 
 
 @torch.no_grad()

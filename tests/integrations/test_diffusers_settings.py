@@ -18,11 +18,7 @@ from ..models import MODELS, TEXT, VIDEO
 from .expected import BLOCK, assert_close, differ, expected
 from .host_reads import HostReads
 
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def per_token_inputs(timestep):
@@ -114,9 +110,9 @@ def test_dense_steps_keep_the_chosen_back_end(chosen_first, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "dense_steps", "waits"), [("wan", 0, 0), ("wan", 1, 1), ("hunyuan", 1, 1), ("flux", 1, 1)]
+    ("name", "dense_steps", "waits"), [("wan", 0, 0), ("wan", 1, 1), ("hunyuan", 0, 1), ("flux", 0, 2)]
 )
-def test_at_most_one_wait_per_forward(name, dense_steps, waits):
+def test_only_timesteps_ids_and_masks_wait_for_the_device(name, dense_steps, waits):
     build, inputs, _ = MODELS[name]
     model, second = build(), inputs(500.0)
     if name == "flux":
@@ -158,59 +154,11 @@ def test_a_bad_argument_leaves_the_earlier_settings(bad):
 
 @pytest.mark.parametrize("switch", [enable_rainfusion, disable_rainfusion])
 def test_an_unsupported_model(switch):
-    supported = "WanTransformer3DModel, HunyuanVideoTransformer3DModel, FluxTransformer2DModel"
+    supported = "WanTransformer3DModel, .*FluxTransformer2DModel.*"
     with pytest.raises(ParametersInvalid, match=f"{supported}, got Linear"):
         switch(torch.nn.Linear(1, 1))
     with pytest.raises(ParametersInvalid, match=r"pass the pipeline's \.transformer"):
         switch(SimpleNamespace(transformer=None))
-
-
-def test_a_custom_processor_is_refused_unless_its_layer_is_dense():
-    class Custom(WanAttnProcessor):
-        pass
-
-    model, custom = models.wan(), Custom()
-    model.blocks[1].attn1.set_processor(custom)
-    processors = model.attn_processors
-    with pytest.raises(ParametersInvalid, match="layer 1 has the attention processor Custom"):
-        enable_rainfusion(model)
-    assert model.attn_processors == processors
-    enable_rainfusion(model, dense_layers=[1])
-    assert model.blocks[1].attn1.processor is custom
-
-
-def test_context_parallelism_is_refused_before_and_after():
-    model = models.wan()
-    enable_rainfusion(model)
-    for processor in model.attn_processors.values():
-        processor._parallel_config = object()  # as enable_parallelism does, which needs an accelerator
-    with pytest.raises(ParametersInvalid, match="context parallelism"):
-        model(**models.wan_inputs())
-    disable_rainfusion(model)
-    with pytest.raises(ParametersInvalid, match="context parallelism"):
-        enable_rainfusion(model)
-
-
-def test_going_round_the_hook_never_uses_an_old_layout():
-    model, inputs = models.wan(), models.wan_inputs()
-    enable_rainfusion(model, block_size=BLOCK)
-    with torch.enable_grad():
-        model(**inputs).sample.sum().backward()
-    with pytest.raises(ModelExecError, match="not its forward method"):
-        model.forward(**inputs)
-
-
-def test_a_mask_from_elsewhere_is_refused():
-    model = models.wan()
-    enable_rainfusion(model)
-    mask = torch.ones(240, 240, dtype=torch.bool)
-    model.blocks[0].attn1.register_forward_pre_hook(lambda module, args: (*args[:2], mask, args[3]))
-    with pytest.raises(ParametersInvalid, match="no mask but"):
-        model(**models.wan_inputs())
-
-
-def mask_of(mask):
-    return {"joint_attention_kwargs": {"attention_mask": mask}}
 
 
 @pytest.mark.parametrize(
@@ -219,12 +167,8 @@ def mask_of(mask):
         ({"img_ids": torch.zeros(160, 3)}, "row-major grid"),
         ({"img_ids": models.image_ids(16, 10).flip(0)}, "row-major grid"),
         ({"img_ids": models.image_ids(10, 16)[:, [0, 2, 1]]}, "row-major grid"),
-        ({"img_ids": models.image_ids(4, 4)}, r"img_ids must have shape \[160, 3\]"),
-        ({"img_ids": None}, "img_ids must be a tensor"),
-        (mask_of(torch.ones(2, 1, 167, 167, dtype=torch.bool)), "boolean padding mask"),
-        (mask_of(torch.zeros(2, 167)), "boolean padding mask"),
-        (mask_of((torch.arange(167) < 166).expand(2, -1)), "hides image tokens"),
-        (mask_of((torch.arange(167) > 0).expand(3, -1)), "1 or 2 samples"),
+        ({"img_ids": models.image_ids(4, 4)}, "img_ids with a row for each token"),
+        ({"img_ids": None}, "img_ids with a row for each token"),
     ],
 )
 def test_flux_inputs_that_are_refused(change, message):
@@ -232,3 +176,40 @@ def test_flux_inputs_that_are_refused(change, message):
     enable_rainfusion(model)
     with pytest.raises(ParametersInvalid, match=message):
         model(**models.flux_inputs() | change)
+
+
+def test_a_custom_processor():
+    class Custom(WanAttnProcessor):
+        pass
+
+    model, inputs = models.wan(), models.wan_inputs()
+    wanted = expected(model, inputs, VIDEO)
+    enable_rainfusion(model, block_size=BLOCK)
+    model.set_attn_processor(Custom())
+    assert_close(model.forward(**inputs).sample, wanted)
+
+
+def test_a_block_on_its_own_never_uses_an_old_layout():
+    model = models.wan()
+    enable_rainfusion(model, block_size=BLOCK)
+    with torch.enable_grad():
+        model(**models.wan_inputs()).sample.sum().backward()
+    with pytest.raises(ModelExecError, match="not one of its blocks"):
+        model.blocks[0].attn1(torch.randn(2, 240, 32))
+
+
+def test_a_mask_that_a_hook_brings_is_honoured():
+    model, inputs, mask = models.wan(), models.wan_inputs(), torch.ones(240, 240, dtype=torch.bool).tril()
+    model.blocks[0].attn1.register_forward_pre_hook(lambda module, args: (*args[:2], mask, args[3]))
+    wanted = expected(model, inputs, VIDEO, dense_layers=[0])
+    enable_rainfusion(model, block_size=BLOCK)
+    assert_close(model(**inputs).sample, wanted)
+
+
+def test_padding_within_the_grid_stays_dense():
+    model, mask = models.flux(), (torch.arange(TEXT + 160) < 150).expand(2, -1)
+    inputs = models.flux_inputs() | {"joint_attention_kwargs": {"attention_mask": mask}}
+    dense = model(**inputs).sample
+    enable_rainfusion(model, block_size=BLOCK)
+    with pytest.warns(UserWarning, match="padding within the image"):
+        assert torch.equal(model(**inputs).sample, dense)

@@ -29,13 +29,13 @@ def save_tiny_wan_2_2(folder):
         text_encoder=UMT5EncoderModel(text),
         vae=AutoencoderKLWan(**vae, latents_mean=[0.0] * 4, latents_std=[1.0] * 4),
         scheduler=FlowMatchEulerDiscreteScheduler(),
-        transformer=models.wan(num_layers=1),
-        transformer_2=models.wan(num_layers=1),
+        transformer=models.wan(),
+        transformer_2=models.wan(),
         boundary_ratio=0.3,
     ).save_pretrained(folder)
 
 
-def test_wan_video(tmp_path, monkeypatch):
+def test_wan_video(tmp_path, monkeypatch, capsys):
     save_tiny_wan_2_2(tmp_path / "wan")
     videos, export = [], diffusers.utils.export_to_video
 
@@ -44,12 +44,17 @@ def test_wan_video(tmp_path, monkeypatch):
         export(frames, *args, **kwargs)
 
     monkeypatch.setattr(diffusers.utils, "export_to_video", keep_and_export)
-    sizes = ("--height", 128, "--width", 128, "--frames", 17, "--steps", 3, "--dense-steps", 1)
+    sizes = ("--height", 128, "--width", 128, "--frames", 17, "--steps", 3, "--min-tokens", 0)
     for choice in (["--dense"], []):
         run_wan_example(monkeypatch, tmp_path / "wan", *sizes, "--output", tmp_path / "out.mp4", *choice)
     assert numpy.stack(imageio.v2.mimread(tmp_path / "out.mp4")).shape == (17, 128, 128, 3)
     dense, sparse = videos[1::2]  # each run first tries the writer
     assert 0 < numpy.linalg.norm(sparse - dense) < 0.1 * numpy.linalg.norm(dense - dense.mean())
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "blocks.1.attn1" in line]
+    assert [row[:4] for row in rows] == [
+        ["transformer.blocks.1.attn1", "320", "2", "2"],
+        ["transformer_2.blocks.1.attn1", "320", "2", "0"],
+    ]
 
 
 def test_wan_video_without_a_checkpoint(tmp_path, monkeypatch):

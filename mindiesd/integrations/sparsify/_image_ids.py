@@ -1,4 +1,4 @@
-"""Finds the images among FLUX's position ids, which are one `(image, y, x)` per token."""
+"""Finds the images among position ids, which are one `(image, y, x)` per token."""
 
 from collections.abc import Sequence
 

@@ -1,0 +1,83 @@
+"""Estimates the error of sparse attention from a few query rows. Tensors are BNSD, and nothing waits for the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch import sdpa, without_autocast
+from ...ops.means import GROUP, Means
+from ...ops.tables import Blocking, count_blocks
+from ...sparse import METHODS, Request
+from ...sparse.request import Selection
+
+_MEASURED_ROWS, _CALIBRATED_ROWS = 128, 256
+_SCORES_PER_STEP = 2**22  # bounds the memory
+
+
+def _spread_rows(tokens: int, count: int, device: torch.device) -> Tensor:
+    """One from each stretch, at an offset that follows no grid. It leaves the user's random numbers alone."""
+    if tokens <= count:
+        return torch.arange(tokens, device=device)
+    index = torch.arange(count, device=device)
+    return ((index + index * 0.618034 % 1) * (tokens / count)).long().clamp(max=tokens - 1)
+
+
+def _exact(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    with without_autocast():
+        return sdpa(q.float(), k.float(), v.float(), scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+
+
+@torch.no_grad()
+def measure(out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The squared norms of the error and of the exact result."""
+    rows = _spread_rows(q.shape[2], _MEASURED_ROWS, q.device)
+    exact = _exact(q.index_select(2, rows), k, v, scale)
+    squares = torch.stack([(out.index_select(2, rows) - exact).square().sum(), exact.square().sum()])
+    return squares * (q.shape[2] / len(rows))
+
+
+def _attend_rows(
+    q: Tensor, kept: Tensor, k: Tensor, v: Tensor, means: Means | None, block: int, scale: float
+) -> Tensor:
+    """Each query has its own row of kept blocks. The tensors have the same heads."""
+    block_of_key = torch.arange(k.shape[2], device=k.device) // block
+    scores = (q * scale @ k.mT).masked_fill_(~kept.index_select(3, block_of_key), -torch.inf)
+    if means is None:
+        return scores.softmax(3) @ v
+    block_of_group = torch.arange(means.keys.shape[2], device=k.device) // count_blocks(block, GROUP)
+    of_means = q * scale @ means.keys.mT + means.bias[:, :, None]
+    of_means.masked_fill_(kept.index_select(3, block_of_group), -torch.inf)
+    weights, of_means = torch.cat([scores, of_means], 3).softmax(3).split([k.shape[2], len(block_of_group)], 3)
+    out = weights @ v + of_means @ means.values
+    return out if means.slope is None else out + of_means.sum(3, keepdim=True) * (q @ means.slope)
+
+
+def _sparse_rows(selection: Selection, rows: Tensor, block: int, scale: float) -> Tensor:
+    """What the kernel would give in these rows, `[batch, heads, rows]`. It can only compute whole blocks of them."""
+    q, k, v, tables, means = selection
+    kept = tables.mask(Blocking(q, k, (block, block)))
+    kept = kept.gather(2, (rows // block)[..., None].expand(-1, -1, -1, kept.shape[3]))
+    q = q.gather(2, rows[..., None].expand(-1, -1, -1, q.shape[3])).float()
+    q, kept = (x.unflatten(1, (k.shape[1], -1)).flatten(2, 3) for x in (q, kept))  # by key head
+    results, step = [], max(1, _SCORES_PER_STEP // (len(q) * q.shape[2] * k.shape[2]))
+    with without_autocast():
+        for heads in (slice(first, first + step) for first in range(0, k.shape[1], step)):
+            own: list[Any] = [x if x is None else x[:, heads].float() for x in (k, v, *(means or ()))]
+            own_means = None if means is None else Means(*own[2:])
+            results.append(_attend_rows(q[:, heads], kept[:, heads], own[0], own[1], own_means, block, scale))
+    return torch.cat(results, 1).view(*rows.shape, -1)
+
+
+@torch.no_grad()
+def try_sparsities(q: Tensor, k: Tensor, v: Tensor, request: Request, sparsities: Sequence[float]) -> Tensor:
+    """For each: the squared norms of the error and of the exact result, and the pairs of blocks that it keeps."""
+    method, rows = METHODS[request.method], _spread_rows(q.shape[2], _CALIBRATED_ROWS, q.device)
+    plan, exact = method.plan(q, k, request), _exact(q.index_select(2, rows), k, v, request.scale)
+    moved, found = plan.queries.destination.index_select(-1, rows).expand(*q.shape[:2], -1), []
+    for sparsity in sparsities:
+        selection = method.select(q, k, v, plan, request._replace(sparsity=sparsity))
+        error = _sparse_rows(selection, moved, request.keys.block, request.scale) - exact
+        found.append(torch.stack([error.square().sum(), exact.square().sum(), selection.tables.count_pairs().float()]))
+    return torch.stack(found)

@@ -1,0 +1,48 @@
+"""Where a forward call's image or video lies in the sequence that attention receives."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...ops.geometry import Clip, Geometry, filler_after
+
+Grid = tuple[int, int, int]  # frames, height, width
+ANY = -1
+
+
+class Layout(NamedTuple):
+    """`tokens` of image or video, with other tokens around them. Only the sequence tells how many `ANY` is."""
+
+    before: int
+    tokens: int
+    after: int
+    grids: tuple[Grid, ...] = ()  # what the tokens begin with
+
+    def start_in(self, sequence: int) -> int | None:
+        """None if this layout does not describe a sequence of that length."""
+        spare = sequence - self.tokens - max(self.before, 0) - max(self.after, 0)
+        if spare < 0 or (spare and ANY not in (self.before, self.after)):
+            return None
+        return spare if self.before == ANY else self.before
+
+    def undo_interleaving(self, sequence: int, ranks: int, device: torch.device) -> Tensor | None:
+        """Ulysses joins each rank's text and image before it gathers them. These positions give one process's order."""
+        text = sequence - self.tokens
+        if ranks == 1 or not text or ANY not in (self.before, self.after):
+            return None
+        parts = (text, self.tokens) if self.before == ANY else (self.tokens, text)
+        sizes = [part // ranks + (rank < part % ranks) for rank in range(ranks) for part in parts]
+        shards = torch.arange(sequence, device=device).split(sizes)
+        return torch.cat(shards[::2] + shards[1::2])
+
+
+def geometry_of(sequence: int, block: int, start: int, grids: tuple[Grid, ...]) -> Geometry:
+    """Other tokens fill each grid but the last up to a block boundary. With too few, the last grids stay exact."""
+    starts = itertools.accumulate(map(math.prod, grids), initial=start)
+    clips = [Clip(first, *grid) for first, grid in zip(starts, grids, strict=False)]
+    while sum(filler_after(clip, block) for clip in clips[:-1]) > sequence - (clips[-1].stop - start):
+        clips.pop()
+    return Geometry(sequence, block, tuple(clips))

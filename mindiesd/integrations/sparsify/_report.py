@@ -1,0 +1,118 @@
+"""What became of each layer's calls."""
+
+import io
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+LOCK = threading.RLock()  # for all counts, which concurrent requests share
+_first_calls = itertools.count()
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    tokens: int  # the queries of its latest call
+    sparse_calls: int
+    dense_calls: int
+    kept: float  # the share of pairs of blocks that were computed, in sparse and dense calls together
+    reason: str | None  # why calls were dense
+    error: float | None  # with `measure=True`: the relative error of its sparse calls together
+
+
+@dataclass(frozen=True)
+class Report:
+    layers: tuple[LayerReport, ...]  # in running order
+
+    def __str__(self) -> str:
+        if not self.layers:
+            return "No attention has run."
+        rows = [
+            (x.name, x.tokens, x.sparse_calls, x.dense_calls, f"{x.kept:.1%}", _error_text(x.error), x.reason or "")
+            for x in self.layers
+        ]
+        return table(("layer", "tokens", "sparse calls", "dense calls", "kept", "error", "dense because of"), rows)
+
+    __repr__ = __str__
+
+
+def _error_text(error: float | None) -> str:
+    return "" if error is None else f"{error:.3f}"
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """The first and last columns hold words, and the others numbers."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid, text = Table(box=None, pad_edge=False), io.StringIO()
+    for index, heading in enumerate(headings):
+        grid.add_column(heading, justify="right" if 0 < index < len(headings) - 1 else "left")
+    for row in rows:
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    Console(file=text, width=10_000, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+class _Sum:
+    """Of tensors, each left on its device until the total is read."""
+
+    def __init__(self) -> None:
+        self.parts: dict[torch.device, Tensor] = {}
+
+    def add(self, x: Tensor) -> None:
+        self.parts[x.device] = self.parts[x.device] + x if x.device in self.parts else x
+
+    def read(self) -> Tensor | None:
+        return torch.stack([x.cpu() for x in self.parts.values()]).sum(0) if self.parts else None
+
+
+class Tally:
+    """One layer's calls."""
+
+    def __init__(self) -> None:
+        self.order: int | None = None
+        self.tokens = self.sparse_calls = self.pairs = self.dense_pairs = 0
+        self.reasons: dict[str, int] = {}
+        self.sparse_pairs, self.squares = _Sum(), _Sum()
+
+    def _count(self, tokens: int, pairs: int) -> None:
+        self.order = next(_first_calls) if self.order is None else self.order
+        self.tokens, self.pairs = tokens, self.pairs + pairs
+
+    def count_dense(self, tokens: int, pairs: int, reason: str) -> None:
+        with LOCK:
+            self._count(tokens, pairs)
+            self.reasons[reason] = self.reasons.get(reason, 0) + 1
+            self.dense_pairs += pairs
+
+    def count_sparse(self, tokens: int, pairs: int, pieces: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+        """Each piece brings the pairs that it kept, and perhaps the squared norms of its error and exact result."""
+        with LOCK:
+            self._count(tokens, pairs)
+            self.sparse_calls += 1
+            for kept, squares in pieces:
+                self.sparse_pairs.add(kept)
+                if squares is not None:
+                    self.squares.add(squares)
+
+    def read(self, name: str, measured: bool) -> LayerReport:
+        with LOCK:
+            sparse_pairs, squares = self.sparse_pairs.read(), self.squares.read()
+            kept = self.dense_pairs + (0 if sparse_pairs is None else int(sparse_pairs))
+            error = 0.0 if squares is None or squares[0] == 0 else math.sqrt(squares[0] / squares[1])
+            return LayerReport(
+                name=name,
+                tokens=self.tokens,
+                sparse_calls=self.sparse_calls,
+                dense_calls=sum(self.reasons.values()),
+                kept=kept / self.pairs if self.pairs else 1.0,
+                reason="; ".join(self.reasons) or None,
+                error=error if measured else None,
+            )

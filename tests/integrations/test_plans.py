@@ -1,0 +1,161 @@
+"""`calibrate`, and the plan's file."""
+
+import json
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+
+from mindiesd import ParametersInvalid, calibrate, sparsify
+from mindiesd.integrations.sparsify import Plan, _errors, step
+from mindiesd.ops.geometry import Clip, Geometry
+from mindiesd.sparse import Request, attend_sparsely
+
+from .expected import BLOCK, SMALL
+from .toys import Calls, Pipeline, Toy, operands, relative_error, sparse_names, tokens
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
+FIXTURE = Path(__file__).with_name("plan-v1.json")
+SHARPNESS = (1.0, 0.5, 3.0, 300.0)  # the sharper attention is, the worse means stand in for it
+
+
+@pytest.mark.parametrize(("method", "block"), [("clustered", 16), ("clustered", 48), ("rainfusion", 16)])
+def test_the_estimate_is_the_kernels_error_when_it_takes_every_row(method, block, monkeypatch):
+    monkeypatch.setattr(_errors, "_SCORES_PER_STEP", 1)
+    (q, _, _), (_, k, v) = operands(247, heads=4), operands(247)
+    geometry = Geometry(247, block, (Clip(7, 3, 8, 10),))
+    request = Request(method, geometry, geometry, 0.7, 0.3)
+    exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.3, enable_gqa=True)
+    out, tables = attend_sparsely(q, k, v, request)
+    wanted = torch.stack([(out - exact).square().sum(), exact.square().sum(), tables.count_pairs()])
+    torch.testing.assert_close(_errors.try_sparsities(q, k, v, request, [0.1, 0.7])[1], wanted, rtol=1e-4, atol=0)
+
+
+def test_it_finds_the_highest_sparsity_within_the_budget():
+    model, (q, k, v) = Calls(), operands(512)
+    q = 2 * q
+    dense, errors = model(q, k, v), {}
+    for sparsity in (0.5, 0.6, 0.7):
+        with sparsify(model, sparsity, **SMALL):
+            errors[sparsity] = relative_error(model(q, k, v), dense)
+    plan = calibrate(model, lambda: model(q, k, v), (errors[0.6] + errors[0.7]) / 2, **SMALL)
+    assert plan.layers[0].sparsity == (0.6,) and plan.layers[0].error == pytest.approx(errors[0.6], rel=0.05)
+    assert plan.saved == pytest.approx(0.6, abs=0.01) and "save 60%" in str(plan) and "per layer" in str(plan)
+
+
+def test_a_plan_from_end_to_end(tmp_path, capsys):
+    model, results, alive = Toy(SHARPNESS), [], []
+    dense = model(tokens())
+    model.blocks[1].project.register_forward_hook(lambda module, args, out: alive.append(weakref.ref(out)))
+    plan = calibrate(model, lambda: results.append(model(tokens())), 0.1, block_size=BLOCK, min_tokens=0)
+    assert len(results) == 1 and torch.equal(results[0], dense) and torch.equal(model(tokens()), dense)
+    assert "Calibrating" in capsys.readouterr().err and alive[0]() is None
+    plan.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json") == plan
+    with sparsify(model, plan=tmp_path / "plan.json", measure=True) as sparse:
+        model(tokens(seed=5))
+    first, flat, middle, sharp = sparse.report().layers
+    assert (first.reason, sharp.reason) == ("dense_layers", "the plan")
+    assert flat.kept < middle.kept < 1 and 0 < flat.error < 0.13 and 0 < middle.error < 0.13
+    assert plan.saved == pytest.approx(1 - (2 + flat.kept + middle.kept) / 4, abs=1e-3)
+    (line,) = plan.plot(tmp_path / "plan.png").axes[0].lines
+    assert list(line.get_xdata()) == [x.sparsity[0] or 0 for x in plan.layers] and (tmp_path / "plan.png").exists()
+
+
+def test_ranges_of_steps_get_their_own_sparsity():
+    model, (q, k, v) = Calls(), operands()
+
+    def job():
+        for index, sharpness in enumerate((0.01, 100, 100, 0.01, 0.01)):
+            with step(index, 5):
+                model(q * sharpness, k, v)
+
+    plan = calibrate(model, job, 0.05, **SMALL, dense_steps=(0, 1))
+    assert plan.layers[0].sparsity == (0.97, None, None, 0.97, 0.97)
+    with sparsify(model, plan=plan) as sparse:
+        job()
+    (layer,) = sparse.report().layers
+    assert (layer.sparse_calls, layer.reason) == (2, "the plan; dense_steps")
+
+
+def test_a_pipelines_plan_keeps_its_dense_steps():
+    pipeline = Pipeline(FlowMatchEulerDiscreteScheduler())
+    plan = calibrate(pipeline, lambda: pipeline(2), 1.0, **SMALL)
+    with sparsify(pipeline, plan=plan):
+        assert pipeline(5) == [False] + [True] * 4
+
+
+def test_calibration_leaves_the_model_as_it_was_even_if_the_job_fails():
+    model = Toy()
+    sparsify(model, **SMALL)
+    before = model(tokens())
+    with pytest.raises(ZeroDivisionError):
+        calibrate(model, lambda: 1 / 0)
+    with pytest.raises(ParametersInvalid, match=r"no attention to calibrate.*fewer tokens than min_tokens"):
+        calibrate(model, lambda: model(tokens()))
+    assert torch.equal(model(tokens()), before)
+
+
+@pytest.mark.parametrize("bad", [{"run": None}, {"max_error": -1}, {"max_error": float("nan")}, {"max_error": "0.1"}])
+def test_bad_arguments(bad):
+    with pytest.raises(ParametersInvalid, match=next(iter(bad))):
+        calibrate(Toy(), **{"run": print} | bad)
+
+
+def test_a_file_of_version_1():
+    model = Toy(SHARPNESS)
+    with sparsify(model, plan=str(FIXTURE)) as sparse, step(1, 2):
+        model(tokens())
+    assert sparse_names(sparse) == ["blocks.1", "blocks.2"]
+    assert [layer.kept for layer in sparse.report().layers] == [1, 0.25, 0.5, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_an_editor_saves_it(encoding, tmp_path):
+    fields = json.loads(FIXTURE.read_text(), parse_int=float)
+    (tmp_path / "plan").write_text(json.dumps(fields, indent="\t", sort_keys=True), encoding, newline="\r\n")
+    assert Plan.load(tmp_path / "plan") == Plan.load(FIXTURE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("\n}", "", "damaged, and not valid JSON.*line"),
+        ("{\n", "[" * 100_000, "not valid JSON"),
+        ("mindiesd plan", "other", "is not a plan"),
+        ('"version": 1', '"version": 2', "version 2, which is newer"),
+        ('"version": 1', '"version": "1"', "'version' must be a number"),
+        ('"version": 1', '"version": 1, "version": 1', "'version' appears twice"),
+        ('"layers"', '"layer"', "'layers' is missing"),
+        ("[0.75]", "[75]", r"sparsity of blocks\.1' must be from 0 to 1"),
+        ("[0.75]", "[NaN]", r"sparsity of blocks\.1"),
+        ("[0.75]", "[]", r"sparsity of blocks\.1 is empty"),
+        ("clustered", "best", "damaged: method must be one of"),
+        ('"block_size": 16', '"block_size": 1.5', "whole number"),
+        ("blocks.2", "blocks.1", r"'blocks\.1' appears twice"),
+        ("blocks.2", "blocks.9", r"another model: this one has no layer 'blocks\.9'"),
+        ('"Toy"', '"Wan"', "another model: it was made for Wan"),
+        ('"depth": 4', '"depth": 5', r"made for Toy \(5 layers of width 32\), but this is Toy \(4 layers"),
+        ('"width": 32', '"width": 64', "another model"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_file_that_is_refused(old, new, message, tmp_path):
+    (tmp_path / "plan").write_text(FIXTURE.read_text().replace(old, new, 1))
+    with pytest.raises(ParametersInvalid, match=message):
+        sparsify(Toy(SHARPNESS), plan=tmp_path / "plan")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"plan": "absent.json"}, "cannot read the plan absent"),
+        ({"plan": FIXTURE, "sparsity": 0.5}, "either sparsity or plan"),
+        ({"plan": FIXTURE, "block_size": 64}, "calibrate again"),
+    ],
+)
+def test_keywords_that_are_refused(keywords, message):
+    with pytest.raises(ParametersInvalid, match=message):
+        sparsify(Toy(SHARPNESS), **keywords)

@@ -1,0 +1,130 @@
+"""Which steps stay dense."""
+
+import concurrent.futures
+import copy
+import threading
+from unittest import mock
+
+import diffusers
+import pytest
+import torch
+
+from mindiesd import ParametersInvalid, sparsify
+
+from . import families
+from .expected import SMALL
+from .toys import Pipeline, Toy, sparse_names, tokens
+
+pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings("error:No attention was sparse")]
+
+
+def pattern(flags):
+    return "".join("S" if flag else "." for flag in flags)
+
+
+def flow(**options):
+    return diffusers.FlowMatchEulerDiscreteScheduler(**options)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "dense_steps", "wanted"),
+    [
+        (flow(), None, "..SSSSSSSS"),
+        (flow(), 0, "SSS"),
+        (flow(), 0.5, "...SSS"),
+        (flow(), (1, 0.25), ".SS."),
+        (flow(shift=1e4), 2, "..SS"),  # the timesteps are all equal in bfloat16
+        (diffusers.MiniMaxH3Scheduler(), 1, ".SSS"),  # they rise
+        (diffusers.DDIMScheduler(), (2, 1), "..SS."),  # it keeps no count
+        (diffusers.HeunDiscreteScheduler(), 1, "..SSS"),  # two calls a step
+    ],
+    ids=lambda x: type(x).__name__ if hasattr(x, "step") else str(x),
+)
+def test_steps_come_from_the_scheduler(scheduler, dense_steps, wanted):
+    pipeline = Pipeline(scheduler)
+    steps = {"HeunDiscreteScheduler": 3, "MiniMaxH3Scheduler": 5}.get(type(scheduler).__name__, len(wanted))
+    with sparsify(pipeline, **SMALL, dense_steps=dense_steps) as sparse:
+        assert [pattern(pipeline(steps)) for _ in range(2)] == [wanted] * 2
+    assert sparse_names(sparse) == ["transformer.blocks.0"] and len(sparse.report().layers) == 1
+
+
+def test_a_cancelled_request_a_late_start_and_a_new_scheduler():
+    pipeline = Pipeline(flow())
+    with sparsify(pipeline, **SMALL, dense_steps=2):
+        with pytest.raises(ZeroDivisionError):
+            pipeline(4, after_step=lambda index: 1 / 0)
+        assert pattern(pipeline(8, begin=4)) == "..SS"
+        pipeline.scheduler = diffusers.DDIMScheduler()
+        assert pattern(pipeline(3)) == "..S"
+
+
+def test_concurrent_requests_with_schedulers_of_their_own():
+    pipeline, in_step = Pipeline(flow()), threading.Barrier(2, timeout=60)
+
+    @torch.no_grad()
+    def serve(steps):
+        own = copy.copy(pipeline)
+        own.scheduler = flow()
+        return pattern(own(steps, after_step=lambda index: index < 2 and in_step.wait()))
+
+    with sparsify(pipeline, **SMALL, dense_steps=0.5), concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(serve, (2, 6))) == [".S", "...SSS"]
+
+
+def test_dense_steps_that_cover_the_schedule_warn_once():
+    pipeline = Pipeline(flow())
+    sparsify(pipeline, **SMALL, dense_steps=3)
+    pipeline(4)
+    with pytest.warns(UserWarning, match="dense_steps") as caught:
+        pipeline(3)
+    pipeline(3)
+    assert len(caught) == 1
+
+
+def is_sparse(model, timestep, count=256):
+    return not torch.equal(model(tokens(count), timestep), Toy((1.0,))(tokens(count)))
+
+
+def test_a_count_does_not_carry_over_into_a_request_of_another_size():
+    model = Toy((1.0,))
+    with sparsify(model, **SMALL, dense_steps=1):
+        calls = [(900, 256), (900, 256), (700, 256), (500, 128), (300, 128), (400, 128), (0, 128)]
+        assert pattern(is_sparse(model, *call) for call in calls) == "..S.S.S"
+
+
+def test_rising_timesteps_without_a_scheduler():
+    model = families.CASES["minimax"].build()
+    with sparsify(model, **SMALL, dense_steps=2) as sparse:
+        for timestep in (0.0, 0.3, 0.6):
+            model(**families.minimax_inputs(timestep))
+    assert (sparse.report().layers[-1].sparse_calls, sparse.report().layers[-1].dense_calls) == (1, 2)
+
+
+def test_a_loop_that_states_its_steps():
+    model, found = Toy((1.0,)), []
+    with sparsify(model, **SMALL, dense_steps=(0.25, 1)) as sparse:
+        for index in range(4):
+            with sparse.step(index, 4):
+                found.append(is_sparse(model, None))
+        with pytest.raises(ParametersInvalid, match="needs to know the step"):
+            model(tokens())
+        with pytest.raises(ParametersInvalid, match="needs the number of steps"):
+            model(tokens(), 900)
+        with pytest.raises(ParametersInvalid, match="total"), sparse.step(4, 4):
+            pass
+    assert pattern(found) == ".SS."
+
+
+@torch.enable_grad()
+def test_training_has_no_steps():
+    model = Toy((1.0,)).train()
+    with sparsify(model, **SMALL, dense_steps=2):
+        assert pattern(is_sparse(model, timestep) for timestep in (500, 900, 100)) == "SSS"
+
+
+def test_what_the_device_refuses_fails_in_the_first_step():
+    pipeline, steps = Pipeline(flow()), []
+    sparsify(pipeline, **SMALL, dense_steps=20)
+    with mock.patch("mindiesd.sparse.methods.MAX_BLOCKS", 2), pytest.raises(ParametersInvalid, match="key blocks"):
+        pipeline(30, after_step=steps.append)
+    assert not steps
