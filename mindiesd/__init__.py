@@ -9,6 +9,7 @@ from ._native import loader as _loader  # noqa: F401
 # isort: split
 from . import _cuda  # noqa: F401
 from .cache_agent import CacheAgent, CacheConfig
+from .integrations.sparsify import calibrate, sparsify
 from .layers import (
     Linear,
     RMSNorm,
@@ -34,6 +35,7 @@ __all__ = [
     "TimestepManager",
     "attention_forward",
     "attention_forward_varlen",
+    "calibrate",
     "fast_layernorm",
     "get_activation_layer",
     "layernorm_scale_shift",
@@ -41,6 +43,7 @@ __all__ = [
     "rain_fusion_attention",
     "rotary_position_embedding",
     "sparse_attention",
+    "sparsify",
 ]
 
 
