@@ -71,6 +71,11 @@ const std::string kAttendRunArguments =
 
 const std::string kBlockingArguments = "Tensor query, Tensor key, int[] block_shape, int[]? q_lens, int[]? kv_lens";
 
+const std::string kPackedArguments =
+    "Tensor query, Tensor key, Tensor value, Tensor q_offsets, Tensor kv_offsets, bool causal, float scale";
+
+const std::string kSightArguments = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? spans";
+
 // The steps of attention. The module of mindiesd/ops that a comment names describes them.
 const Schema kSteps[] = {
     // attend.py
@@ -82,7 +87,8 @@ const Schema kSteps[] = {
     {"attend_backward",
      "(Tensor grad_out, Tensor grad_lse, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor? "
      "blocks, "
-     "Tensor? counts, SymInt[] block_shape, int[]? q_lens, int[]? kv_lens, float scale, bool asked_for_lse) -> "
+     "Tensor? counts, SymInt[] block_shape, int[]? q_lens, int[]? kv_lens, float scale, bool asked_for_lse, "
+     "bool for_means_only=False) -> "
      "(Tensor, Tensor, Tensor)"},
     // tables.py
     {"block_mask", "(Tensor? blocks, Tensor? counts, " + kBlockingArguments + ") -> Tensor"},
@@ -122,13 +128,24 @@ const Schema kSteps[] = {
     {"attend_densely",
      "(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? causal_offset, float scale) -> Tensor"},
     {"attend_densely_with_lse", "(Tensor query, Tensor key, Tensor value, float scale) -> (Tensor, Tensor)"},
+    {"attend_segments",
+     "(Tensor query, Tensor key, Tensor value, int[] q_lens, int[] kv_lens, bool causal, float scale) -> Tensor"},
+    // dense/packed.py
+    {"attend_packed", "(" + kPackedArguments + ") -> Tensor"},
+    {"attend_packed_backward", "(Tensor grad_out, " + kPackedArguments + ") -> (Tensor, Tensor, Tensor)"},
+    // dense/non_finite.py
+    {"spoiled_results", "(" + kSightArguments + ") -> Tensor"},
+    {"spoiled_gradients", "(Tensor grad_out, " + kSightArguments + ") -> (Tensor, Tensor, Tensor)"},
 };
 
-// How C++ reaches Python, and CUDA's kernels.
+// How C++ and Python reach each other, and a device's kernels.
 const Schema kLaunches[] = {
     {"run_signal_handlers", "() -> ()"},
     {"attend_run", kAttendRunArguments + " -> str"},
     {"attend_run_hopper", kAttendRunArguments + " -> ()"},
+    {"attend_backward_cann",
+     "(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor mask, "
+     "int[] block_shape, int[] q_lens, int[] kv_lens, float scale) -> (Tensor, Tensor, Tensor)"},
     // A RowGrid: see csrc/ops/rows.h.
     {"run_rows",
      "(Tensor?[] inputs, Tensor(a!) out, Tensor(b!)? mean, Tensor(c!)? rstd, int[] sizes, int[] strides, int norm, "

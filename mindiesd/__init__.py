@@ -7,7 +7,7 @@ from types import ModuleType
 from ._native import loader as _loader  # noqa: F401
 
 # isort: split
-from . import _cuda  # noqa: F401
+from . import _cuda, _npu  # noqa: F401
 from .cache_agent import CacheAgent, CacheConfig
 from .integrations.sparsify import calibrate, sparsify
 from .layers import (

@@ -25,6 +25,10 @@ int InitHugeMemThreadLocal(void*, bool);
 void UnInitHugeMemThreadLocal(void*, bool);
 void ReleaseHugeMem(void*, bool);
 
+// Of the runtime library. Older releases lack them.
+aclError aclrtUseStreamResInCurrentThread(aclrtStream stream);
+aclError aclmdlRICaptureGetInfo(aclrtStream stream, int* status, void** model);  // status 0: not capturing
+
 // The second phase of every operator.
 using Launch = Status(void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream);
 
@@ -45,6 +49,14 @@ Status aclnnBlockSparseAttentionGetWorkspaceSize(
     int64_t maskType, double scaleValue, int64_t innerPrecise, int64_t blockSize, int64_t preTokens, int64_t nextTokens,
     int64_t softmaxLseFlag, aclTensor* attentionOut, aclTensor* softmaxLseOptional, uint64_t* workspaceSize,
     aclOpExecutor** executor);
+
+Status aclnnBlockSparseAttentionGradGetWorkspaceSize(
+    const aclTensor* dout, const aclTensor* query, const aclTensor* key, const aclTensor* value,
+    const aclTensor* attentionOut, const aclTensor* softmaxLse, const aclTensor* blockSparseMaskOptional,
+    const aclTensor* attenMaskOptional, const aclIntArray* blockShapeOptional,
+    const aclIntArray* actualSeqLengthsOptional, const aclIntArray* actualSeqLengthsKvOptional, char* qInputLayout,
+    char* kvInputLayout, int64_t numKeyValueHeads, int64_t maskType, double scaleValue, int64_t preTokens,
+    int64_t nextTokens, aclTensor* dq, aclTensor* dk, aclTensor* dv, uint64_t* workspaceSize, aclOpExecutor** executor);
 
 Status aclnnRotaryPositionEmbeddingGetWorkspaceSize(const aclTensor* x, const aclTensor* cos, const aclTensor* sin,
                                                     int64_t mode, aclTensor* out, uint64_t* workspaceSize,

@@ -1,4 +1,4 @@
-// Block-sparse attention on the NPU: CANN's limits, the two aclnn calls, and the rows that CANN leaves unwritten.
+// Block-sparse attention on the NPU: CANN's limits, the aclnn calls, and the rows that CANN leaves unwritten.
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -91,7 +91,7 @@ void fill_unwritten(const Attention& call, const at::Tensor& result, double valu
   fill_padding_rows(call, result, value);
 }
 
-AttentionResult from_lists(const Attention& call, const BlockTables::Lists& tables) {
+AttentionResult from_lists(const Attention& call, const BlockTables::Lists& tables, bool may_have_empty_rows) {
   check_plain_format(tables.indices, "select_idx");
   check_plain_format(tables.counts, "select_num_idx");
   if (call.query.numel() == 0 || call.key.numel() == 0 || tables.indices.numel() == 0) {
@@ -106,11 +106,13 @@ AttentionResult from_lists(const Attention& call, const BlockTables::Lists& tabl
                at::IntArrayRef(call.kv_lens), nullptr, padded.layout, padded.layout, call.kv_heads, kUnused, call.scale,
                accepted_precision(call), kUnused, padded.out, nullptr);
   const at::Tensor out = padded.result();
-  fill_unwritten(call, out, 0, [&](const SampleRun& run) { return call.rows_of(run, tables.counts).le(0); });
+  if (may_have_empty_rows) {
+    fill_unwritten(call, out, 0, [&](const SampleRun& run) { return call.rows_of(run, tables.counts).le(0); });
+  }
   return {out, filled_lse(call, kNotComputed)};
 }
 
-AttentionResult from_mask(const Attention& call, const at::Tensor& mask) {
+AttentionResult from_mask(const Attention& call, const at::Tensor& mask, bool may_have_empty_rows) {
   const bool wants_lse = call.wants_lse;
   const at::Tensor lse = filled_lse(call, wants_lse ? kNothingSelected : kNotComputed);
   if (call.query.numel() == 0 || call.key.numel() == 0)
@@ -123,26 +125,49 @@ AttentionResult from_mask(const Attention& call, const at::Tensor& mask) {
                padded.layout, padded.layout, call.kv_heads, kUnused, call.scale, accepted_precision(call), kUnused,
                kNoWindow, kNoWindow, int64_t{wants_lse}, padded.out, wants_lse ? lse.unsqueeze(-1) : at::Tensor());
   const at::Tensor out = padded.result();
+  if (!may_have_empty_rows) return {out, lse};
   const auto is_empty = [&](const SampleRun& run) { return blocks_of(run, mask).any(-1).logical_not(); };
   fill_unwritten(call, out, 0, is_empty);
   if (wants_lse) fill_unwritten(call, lse.unsqueeze(-1), kNothingSelected, is_empty);
   return {out, lse};
 }
 
+template <bool kMayHaveEmptyRows>
 AttentionResult attend(const Attention& call, const BlockTables& tables) {
   check_limits(call);
   // Only the kernel that takes a mask exists on the 950, and only it computes the log-sum-exp.
-  if (!is_ascend950() && !call.wants_lse && !call.wants_mask_kernel) return from_lists(call, tables.lists());
+  if (!is_ascend950() && !call.wants_lse && !call.wants_mask_kernel) {
+    return from_lists(call, tables.lists(), kMayHaveEmptyRows);
+  }
   const at::Tensor mask = tables.mask();
-  const AttentionResult result = from_mask(call, mask);
+  const AttentionResult result = from_mask(call, mask, kMayHaveEmptyRows);
   if (call.means && result.out.numel() > 0) merge_means(call, mask, result);
   return result;
 }
 
+// mindiesd/_npu/attend_backward.py sends only what this kernel takes.
+std::tuple<at::Tensor, at::Tensor, at::Tensor> attend_backward_cann(const at::Tensor& grad_out, const at::Tensor& query,
+                                                                    const at::Tensor& key, const at::Tensor& value,
+                                                                    const at::Tensor& out, const at::Tensor& lse,
+                                                                    const at::Tensor& mask, at::IntArrayRef block_shape,
+                                                                    at::IntArrayRef q_lens, at::IntArrayRef kv_lens,
+                                                                    double scale) {
+  const auto like = [](const at::Tensor& x) { return at::empty(x.sizes(), x.options()); };
+  const at::Tensor grad_query = like(query), grad_key = like(key), grad_value = like(value);
+  const char* const layout = query.dim() == 3 ? "TND" : "BNSD";
+  EXEC_NPU_CMD(aclnnBlockSparseAttentionGrad, grad_out, query, key, value, out, lse.unsqueeze(-1), mask, nullptr,
+               block_shape, q_lens, kv_lens, layout, layout, key.size(1), kUnused, scale, kNoWindow, kNoWindow,
+               grad_query, grad_key, grad_value);
+  return {grad_query, grad_key, grad_value};
+}
+
 }  // namespace
 
-TORCH_LIBRARY_IMPL(mindie, PrivateUse1, m) { AttentionOperators<attend>::bind_mindie(m); }
-TORCH_LIBRARY_IMPL(mindiesd, PrivateUse1, m) { AttentionOperators<attend>::bind_mindiesd(m); }
-TORCH_LIBRARY_IMPL(mindiesd_internal, PrivateUse1, m) { AttentionOperators<attend>::bind_internal(m); }
+TORCH_LIBRARY_IMPL(mindie, PrivateUse1, m) { AttentionOperators<attend<true>>::bind_mindie(m); }
+TORCH_LIBRARY_IMPL(mindiesd, PrivateUse1, m) { AttentionOperators<attend<true>>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindiesd_internal, PrivateUse1, m) {
+  AttentionOperators<attend<false>>::bind_internal(m);  // every method keeps a block for each row
+  m.impl("attend_backward_cann", &attend_backward_cann);
+}
 
 }  // namespace mindiesd::npu

@@ -25,8 +25,16 @@
     return function;                                                                                    \
   }()
 
+#define RUNTIME_OPTIONAL(name)                                                                   \
+  [] {                                                                                           \
+    static const auto function = reinterpret_cast<decltype(&cann::name)>(runtime_symbol(#name)); \
+    return function;                                                                             \
+  }()
+
 namespace mindiesd::npu {
 namespace {
+
+thread_local bool is_outside_the_queue = false;
 
 void* require_symbol(const std::string& name, const char* since) {
   void* address = find_symbol(name);
@@ -36,9 +44,18 @@ void* require_symbol(const std::string& name, const char* since) {
 }
 
 // For functions of the runtime library, which torch_npu has already loaded.
-const char* runtime_text(const char* function_name) {
+void* runtime_symbol(const char* name) {
   static void* const runtime = dlopen("libascendcl.so", RTLD_LAZY);
-  const auto function = reinterpret_cast<const char* (*)()>(runtime ? dlsym(runtime, function_name) : nullptr);
+  return runtime ? dlsym(runtime, name) : nullptr;
+}
+
+// Tiling and launching read the limit on cores from their own thread.
+void adopt_core_limit(aclrtStream stream) {
+  if (const auto adopt = RUNTIME_OPTIONAL(aclrtUseStreamResInCurrentThread)) adopt(stream);
+}
+
+const char* runtime_text(const char* function_name) {
+  const auto function = reinterpret_cast<const char* (*)()>(runtime_symbol(function_name));
   return function ? function() : nullptr;
 }
 
@@ -58,6 +75,8 @@ aclDataType acl_dtype(at::ScalarType type) {
       return ACL_BF16;
     case at::kChar:
       return ACL_INT8;
+    case at::kBool:
+      return ACL_BOOL;
     case at::kLong:
       return ACL_INT64;
     default:
@@ -84,6 +103,15 @@ DescriptorArena::~DescriptorArena() {
   if (const auto close = CANN_OPTIONAL(UnInitHugeMemThreadLocal)) close(nullptr, false);
 }
 
+OutsideTheQueue::OutsideTheQueue() { is_outside_the_queue = true; }
+OutsideTheQueue::~OutsideTheQueue() { is_outside_the_queue = false; }
+
+// stream(true) drains the task queue. Other calls keep their order by going through it.
+Call::Call(const EntryPoint& entry)
+    : entry_(entry), stream_(c10_npu::getCurrentNPUStream().stream(is_outside_the_queue)) {
+  if (c10_npu::check_enqueue_need_use(stream_)) adopt_core_limit(stream_);
+}
+
 aclTensor* Call::describe(const at::Tensor& tensor) {
   if (!tensor.defined()) return nullptr;
   check_plain_format(tensor, "an input");
@@ -107,24 +135,29 @@ aclIntArray* Call::describe(at::IntArrayRef values) {
 char* Call::describe(const char* text) { return strings_.emplace_back(std::make_unique<std::string>(text))->data(); }
 
 void Call::submit(const std::shared_ptr<Call>& call, cann::Status prepared, at::Device device) {
-  if (prepared != 0) {
-    const std::string message = describe_failure(std::string(call->entry_.name) + "GetWorkspaceSize", prepared);
-    throw CallRefused({__func__, __FILE__, __LINE__}, message);
-  }
+  TORCH_CHECK(prepared == 0, describe_failure(std::string(call->entry_.name) + "GetWorkspaceSize", prepared));
+  // It is freed on this thread as soon as the launch is queued. The allocator reuses it only for later work on the
+  // same stream.
+  at::Tensor workspace;
   if (call->workspace_size > 0) {
-    call->workspace_ = at::empty({static_cast<int64_t>(call->workspace_size)}, at::device(device).dtype(at::kByte));
+    workspace = at::empty({static_cast<int64_t>(call->workspace_size)}, at::device(device).dtype(at::kByte));
   }
-  // stream(false) does not drain the task queue; going through the queue keeps the order instead.
-  const aclrtStream stream = c10_npu::getCurrentNPUStream(device.index()).stream(false);
-  at_npu::native::OpCommand::RunOpApi(call->entry_.name, [call, stream] { return call->launch(stream); });
+  void* const address = workspace.defined() ? workspace.data_ptr() : nullptr;
+  if (is_outside_the_queue) {
+    call->launch(address);
+    return;
+  }
+  at_npu::native::OpCommand::RunOpApi(call->entry_.name, [call, address] {
+    if (c10_npu::check_dequeue_need_use(call->stream_)) adopt_core_limit(call->stream_);
+    return call->launch(address);
+  });
 }
 
-int Call::launch(aclrtStream stream) {
-  // The queue keeps its copy of the closure long after this, and the allocator orders reuse by stream.
+int Call::launch(void* workspace) {
+  // The queue keeps its copy of the closure long after this.
   const auto release_now = c10::make_scope_exit([this] { release(); });
   TORCH_CHECK(!released_, entry_.name, " cannot be launched twice");
-  void* workspace = workspace_.defined() ? workspace_.data_ptr() : nullptr;
-  const cann::Status status = entry_.launch(workspace, workspace_size, std::exchange(executor, nullptr), stream);
+  const cann::Status status = entry_.launch(workspace, workspace_size, std::exchange(executor, nullptr), stream_);
   if (status == 0) return 0;
   const std::string message = describe_failure(entry_.name, status);
   // On the queue's thread torch_npu swallows the exception, and later raises one that only points to the output.
@@ -143,7 +176,6 @@ void Call::release() {
     if (const auto destroy = CANN_OPTIONAL(aclDestroyIntArray); destroy && array) destroy(array);
   }
   if (const auto release_arena = CANN_OPTIONAL(ReleaseHugeMem)) release_arena(nullptr, false);
-  workspace_.reset();
 }
 
 void check_plain_format(const at::Tensor& tensor, const char* name) {
@@ -152,6 +184,13 @@ void check_plain_format(const at::Tensor& tensor, const char* name) {
                      format == ACL_FORMAT_NCL || format == ACL_FORMAT_NCDHW,
                  name, " must be in a plain NPU format, got private format ", format,
                  "; convert it with torch_npu.npu_format_cast(tensor, 2)");
+}
+
+bool is_capturing_a_graph(at::Device device) {
+  const auto ask = RUNTIME_OPTIONAL(aclmdlRICaptureGetInfo);
+  int status = 0;
+  void* model = nullptr;
+  return ask && ask(c10_npu::getCurrentNPUStream(device.index()).stream(false), &status, &model) == 0 && status != 0;
 }
 
 std::string chip_name() {

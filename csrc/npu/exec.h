@@ -26,9 +26,11 @@
 
 namespace mindiesd::npu {
 
-// The first phase refused the arguments. Nothing was queued.
-struct CallRefused : c10::Error {
-  using c10::Error::Error;
+// While one exists, this thread's calls wait for the task queue and then launch outside it. A launch that fails then
+// raises at once, and leaves the queue working.
+struct OutsideTheQueue {
+  OutsideTheQueue();
+  ~OutsideTheQueue();
 };
 
 // Both phases of an operator. Construction raises if CANN lacks either.
@@ -40,10 +42,11 @@ struct EntryPoint {
   cann::Launch* launch;
 };
 
-// Owns all that one call creates, until it is launched or abandoned. The launch may happen on another thread.
+// Owns the descriptors and the executor of one call, until it is launched or abandoned. The launch may happen on the
+// queue's thread, so it must own no tensor: freeing one there can deadlock with torch_npu's allocator.
 class Call {
  public:
-  explicit Call(const EntryPoint& entry) : entry_(entry) {}
+  explicit Call(const EntryPoint& entry);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() { release(); }
@@ -60,14 +63,14 @@ class Call {
   aclOpExecutor* executor = nullptr;
 
  private:
-  int launch(aclrtStream stream);
+  int launch(void* workspace);
   void release();
 
   const EntryPoint& entry_;
+  const aclrtStream stream_;
   std::vector<aclTensor*> tensors_;
   std::vector<aclIntArray*> arrays_;
   std::vector<std::unique_ptr<std::string>> strings_;
-  at::Tensor workspace_;
   const std::thread::id caller_ = std::this_thread::get_id();
   bool released_ = false;
 };
@@ -109,6 +112,8 @@ void execute(const EntryPoint& entry, const at::Tensor& first, const Rest&... re
 
 // Raises if the tensor is stored in a private format such as NZ, which strides do not describe.
 void check_plain_format(const at::Tensor& tensor, const char* name);
+
+bool is_capturing_a_graph(at::Device device);
 
 // The chip's name, such as "Ascend910B3".
 std::string chip_name();

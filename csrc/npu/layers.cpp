@@ -38,9 +38,12 @@ bool try_rope(const RowProgram& p) {
   const OneDtype cast({p.x, p.out, p.cos, p.sin});
   const at::Tensor x = cast.input(p.x), cos = unexpanded(p.cos), sin = unexpanded(p.sin);
   if (cos.dim() != x.dim() || cos.sizes() != sin.sizes() || !cann_can_rotate(x, cos, p.rotation)) return false;
+  // With a single table row, A2 and A3 work only if one of the leading axes of x has size 1.
+  const bool has_one_row = cos.numel() == x.size(-1);
+  const auto rows = [&](const at::Tensor& t) { return has_one_row ? t.reshape({1, 1, -1, t.size(-1)}) : t; };
   const at::Tensor out = cast.output(p.out);
   const int64_t mode = p.rotation == Rotation::kInterleave;
-  EXEC_NPU_CMD(aclnnRotaryPositionEmbedding, x, cast.input(cos), cast.input(sin), mode, out);
+  EXEC_NPU_CMD(aclnnRotaryPositionEmbedding, rows(x), rows(cast.input(cos)), rows(cast.input(sin)), mode, rows(out));
   cast.deliver(out, p.out);
   return true;
 }

@@ -6,6 +6,7 @@
 
 #include "ops/attention.h"
 #include "ops/layers.h"
+#include "ops/limits.h"
 
 namespace mindiesd {
 namespace {
@@ -14,11 +15,20 @@ void check_four_axes(const at::Tensor& query, const at::Tensor& key, const at::T
   check_activation(query, "query");
   for (const auto& [name, tensor] : {std::pair{"query", &query}, std::pair{"key", &key}, std::pair{"value", &value}}) {
     check_alike(*tensor, name, query, "query");
+    check_elements(tensor->sym_sizes(), name);
     CHECK_ARGUMENT(tensor->dim() == 4, name, " must have 4 dimensions, got shape ", tensor->sym_sizes());
     CHECK_ARGUMENT(tensor->sym_size(0) == query.sym_size(0) && tensor->sym_size(3) == query.sym_size(3), name,
                    " must have the batch size and head size of query, ", query.sym_sizes(), ", got ",
                    tensor->sym_sizes());
   }
+}
+
+// As in mindiesd/ops/dense/checks.py.
+void check_scores(const at::Tensor& query, const at::Tensor& key) {
+  double scores = key.sym_size(2).maybe_as_int().value_or(1);
+  for (const c10::SymInt& size : query.sym_sizes().slice(0, 3)) scores *= size.maybe_as_int().value_or(1);
+  CHECK_ARGUMENT(scores < 0x1p46, "query and key must make fewer than 2^46 scores, got shapes ", query.sym_sizes(),
+                 " and ", key.sym_sizes());
 }
 
 AttentionResult dense_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, double scale) {
@@ -49,6 +59,9 @@ std::tuple<at::Tensor, at::Tensor> laser_attention(const at::Tensor& query, cons
                  "key's head count must divide query's, ", query.sym_size(1), ", got ", key.sym_size(1));
   CHECK_ARGUMENT(head_num == 2 || query.sym_size(1) == head_num, "head_num must be query's head count, ",
                  query.sym_size(1), ", or the default 2, got ", head_num);
+  CHECK_ARGUMENT(query.sym_size(3) >= 1 && query.sym_size(3) <= kMaxHeadDim, "query's head size must be between 1 and ",
+                 kMaxHeadDim, ", got ", query.sym_size(3));
+  check_scores(query, key);
   const int64_t padding = pre_tokens == std::numeric_limits<int32_t>::max() ? 0 : pre_tokens;
   CHECK_ARGUMENT(padding == 0 || (padding > 0 && key.sym_size(2) > padding),
                  "pre_tokens counts padded keys and must be below their number, ", key.sym_size(2), ", got ",
@@ -65,6 +78,8 @@ ThreeTensors laser_preprocess(const at::Tensor& query, const at::Tensor& key, co
   check_between(align_len, "align_len", 1, kMaxSampleTokens);
   const auto prepare = [&](const at::Tensor& x) {
     const c10::SymInt padding = (x.sym_size(1) + (align_len - 1)) / align_len * align_len - x.sym_size(1);
+    check_elements({x.sym_size(0), x.sym_size(2), x.sym_size(1) + padding, x.sym_size(3)},
+                   "a result padded to align_len");
     return at::constant_pad_nd_symint(x.transpose(1, 2).to(at::kHalf), {0, 0, 0, padding}).contiguous();
   };
   return {prepare(query), prepare(key), prepare(value)};

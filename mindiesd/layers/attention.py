@@ -1,10 +1,8 @@
 """MindIE-SD's attention functions."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import _arguments
@@ -15,13 +13,14 @@ from .._arguments import (
     as_int,
     as_ints,
     as_tensor,
+    as_truth,
     autocast_operands,
     check_operands,
     softmax_scale,
     warn_unknown,
 )
 from ..ops.attention import block_sparse_attention
-from ..ops.dense import dense_attention
+from ..ops.dense import check_elements, check_scores, dense_attention, packed_attention
 from ..utils import ParametersInvalid
 
 # They pick among the vendor's kernels, and never change the result.
@@ -32,7 +31,9 @@ _KERNEL_HINTS = {
 
 
 def _operands(**named: Tensor) -> dict[str, Tensor]:
-    return dict(zip(named, autocast_operands(*(as_tensor(x, name) for name, x in named.items())), strict=True))
+    q, k, v = (as_tensor(x, name) for name, x in named.items())
+    check_elements(named)  # before autocast copies them
+    return dict(zip(named, autocast_operands(q, k, v), strict=True))
 
 
 def attention_forward(
@@ -52,7 +53,8 @@ def attention_forward(
         key: Laid out as `query`. Its head count divides the query's.
         value: Shaped as `key`.
         attn_mask: Broadcasts to `[batch, heads, queries, keys]`. Non-zero attends if it is boolean or integer; it is
-            added to the scores if floating-point. A query that sees nothing gives zeros.
+            added to the scores if floating-point. A query that sees nothing gives zeros. A key that is masked out, or
+            has the bias `-inf`, has no effect even if it is NaN.
         scale: Defaults to `head_size ** -0.5`.
         fused: False computes in float32.
         head_first: Describes the tensors. The keyword `layout` does not.
@@ -66,20 +68,14 @@ def attention_forward(
     if as_choice(kwargs.get("opt_mode", "runtime"), "opt_mode", ("runtime", "static", "manual")) == "manual":
         for name, choices in _KERNEL_HINTS.items():
             as_choice(kwargs.get(name, choices[0]), name, choices)
-    causal = kwargs.get("is_causal") or kwargs.get("causal")
+    causal = as_truth(kwargs.get("is_causal"), "is_causal") | as_truth(kwargs.get("causal"), "causal")
     dtype = operands["query"].dtype
-    q, k, v = (
-        x.transpose(token_axis, 2).to(dtype if as_flag(fused, "fused") else torch.float32) for x in operands.values()
-    )
+    q, k, v = (x.transpose(token_axis, 2) for x in operands.values())
+    if not as_flag(fused, "fused"):
+        check_scores([*q.shape[:3], k.shape[2]])
+        q, k, v = q.float(), k.float(), v.float()
     out = dense_attention(q, k, v, scale=softmax_scale(scale, q), mask=attn_mask, causal_offset=0 if causal else None)
     return out.transpose(token_axis, 2).to(dtype)
-
-
-def _segment_lengths(offsets: Sequence[int] | Tensor, name: str, tokens: int) -> list[int]:
-    bounds = as_ints(offsets.tolist() if isinstance(offsets, Tensor) else offsets, name)
-    if len(bounds) < 2 or bounds[0] != 0 or bounds[-1] != tokens or sorted(bounds) != bounds:
-        raise ParametersInvalid(f"{name} must rise from 0 to the {tokens} packed tokens, got {bounds}")
-    return [stop - start for start, stop in itertools.pairwise(bounds)]
 
 
 def attention_forward_varlen(
@@ -110,7 +106,7 @@ def attention_forward_varlen(
         "window_size": window_size is not None and as_ints(window_size, "window_size", minimum=-1) != [-1, -1],
         "softcap": softcap,
         "alibi_slopes": alibi_slopes is not None,
-        "return_attn_probs": return_attn_probs,
+        "return_attn_probs": as_truth(return_attn_probs, "return_attn_probs"),
         "block_table": block_table is not None,
     }
     for name, in_use in options_in_use.items():
@@ -122,21 +118,8 @@ def attention_forward_varlen(
             raise ParametersInvalid(f"{name} must be [tokens, heads, head_size], got shape {list(x.shape)}")
     check_operands({name: x[None] for name, x in operands.items()}, head_axis=2)
     q, k, v = operands.values()
-    q_lens, k_lens = (
-        _segment_lengths(cu_seqlens_q, "cu_seqlens_q", len(q)),
-        _segment_lengths(cu_seqlens_k, "cu_seqlens_k", len(k)),
-    )
-    if len(q_lens) != len(k_lens):
-        raise ParametersInvalid(
-            f"cu_seqlens_k must describe {len(q_lens)} segments as cu_seqlens_q does, got {len(k_lens)}"
-        )
     scale = _arguments.softmax_scale(softmax_scale, q, "softmax_scale")
-    outputs = []
-    for segment in zip(q.split(q_lens), k.split(k_lens), v.split(k_lens), strict=True):
-        offset = len(segment[1]) - len(segment[0]) if causal else None
-        out = dense_attention(*(x.transpose(0, 1)[None] for x in segment), scale=scale, causal_offset=offset)
-        outputs.append(out[0].transpose(0, 1))
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+    return packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, causal=as_truth(causal, "causal"), scale=scale)
 
 
 def rain_fusion_attention_v3(
@@ -171,6 +154,7 @@ def rain_fusion_attention_v3(
     operands = _operands(query=query, key=key, value=value)
     check_operands(operands, head_axis=3 - token_axis)
     q, k, v = (x.transpose(token_axis, 2) for x in operands.values())
+    check_scores([*q.shape[:3], k.shape[2]])
     if head_num is not None and head_num != q.shape[1]:
         raise ParametersInvalid(f"head_num must be query's head count, {q.shape[1]}, got {head_num}")
     block_q = as_int(block_size_q if sparse_size is None else sparse_size, "block_size_q", minimum=1)

@@ -1,6 +1,5 @@
 """The gradient of block-sparse attention: one tile of queries at a time, so that memory is linear in tokens."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -96,6 +95,7 @@ def attend_backward(
     kv_lens: list[int] | None,
     scale: float,
     asked_for_lse: bool,
+    for_means_only: bool = False,
     always_has_lse: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the query, the key and the value, from those of the forward pass's `out` and `lse`."""
@@ -116,5 +116,3 @@ def _fake(grad_out: Tensor, grad_lse: Tensor, query: Tensor, key: Tensor, value:
 
 
 register_step("attend_backward", attend_backward, _fake)
-_library = torch.library.Library("mindiesd_internal", "IMPL")
-_library.impl("attend_backward", functools.partial(attend_backward, always_has_lse=False), "PrivateUse1")

@@ -11,7 +11,7 @@ _ops = torch.ops.mindiesd
 def la(
     query: Tensor, key: Tensor, value: Tensor, *, scale_value: float = 1.0, pre_tokens: int = 2147483647
 ) -> tuple[Tensor, Tensor]:
-    """The log-sum-exp (NaN on the NPU) and **then** the attention of BNSD inputs, both in float32.
+    """The log-sum-exp and **then** the attention of BNSD inputs, both in float32.
 
     `pre_tokens` is the number of trailing keys that are padding. 0 and the default mean none.
     """

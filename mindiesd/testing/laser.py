@@ -49,6 +49,10 @@ def _operands(draw: Draw, *shape: int) -> Arguments:
     return {name: draw(*shape) for name in ("query", "key", "value")}
 
 
+def _expanded(x: Tensor, tokens: int) -> Tensor:
+    return x[:, :, :1].expand(-1, -1, tokens, -1)
+
+
 def _laser(name: str, operator: str, float_result: bool, summary: str) -> Record:
     return Record(
         name,
@@ -82,19 +86,20 @@ def _laser(name: str, operator: str, float_result: bool, summary: str) -> Record
             with_arguments("layout", "input_layout must be 'BNSD'", input_layout="BSND"),
             with_arguments("heads", "head_num must be query's head count", head_num=3),
             with_arguments("all_padding", "pre_tokens counts padded keys", pre_tokens=256),
+            with_edit("elements", r"query must have fewer than 2\^34", lambda x: _expanded(x, 2**28), "query"),
+            with_edit("scores", r"fewer than 2\^46 scores", lambda x: _expanded(x, 2**24), "query", "key", "value"),
             with_edit("rank", "key must have 4 dimensions", lambda x: x[0], "key"),
             with_edit("value", "value must have key's shape", lambda x: x[:, :, :200], "value"),
         ),
         ops.la,
         summary,
-        "ATen's SDPA",
+        "`npu_fusion_attention`",
         ATTENTION_KERNELS,
         Workload(
             lambda d, n: _operands(d, 1, n.heads, n.tokens // 4, 128) | {"scale_value": 0.09, "head_num": n.heads},
             lambda q, k, v, scale, heads: (None, F.scaled_dot_product_attention(q, k, v, scale=scale)),
             lambda a: 4 * a["query"].numel() * a["key"].shape[2],
         ),
-        nan_on_npu=(0,),
         rounds_as_input=True,
     )
 

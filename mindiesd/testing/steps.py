@@ -157,6 +157,37 @@ def _blocking(draw: Draw) -> Arguments:
     return {"query": x, "key": x[:, :, :3], "block_shape": [2, 1], "q_lens": None, "kv_lens": None}
 
 
+def _attend_segments(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+    seen = torch.block_diag(torch.ones(100, 120).tril(20), torch.ones(200, 180).tril(-20))
+    return _softmax(query, key, value, seen.log().clamp(min=-1e30))[0] * seen.amax(1, keepdim=True)
+
+
+def _packed_sample(draw: Draw) -> Arguments:
+    offsets = {"q_offsets": torch.tensor([0, 100, 300]), "kv_offsets": torch.tensor([0, 120, 300])}
+    return {n: x[0].transpose(0, 1) for n, x in _operands(draw).items()} | offsets | {"causal": True, "scale": _SCALE}
+
+
+def _attend_packed(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
+    return _attend_segments(*(x.transpose(0, 1)[None] for x in (query, key, value)))[0].transpose(0, 1)
+
+
+def _packed_gradients(grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Any:
+    leaves = [x.clone().requires_grad_() for x in (query, key, value)]
+    return torch.autograd.grad(_attend_packed(*leaves), leaves, grad_out)
+
+
+def _spoiled_sample(draw: Draw) -> Arguments:
+    """Only the last query sees the infinite key, and it does not see the first."""
+    query, key, value = draw(3, 1, 1, 3, 4)
+    key[0, 0, 2, 1] = torch.inf
+    return {"query": query, "key": key, "value": value, "mask": None, "spans": torch.tensor([[0, 0, 1], [1, 2, 3]])}
+
+
+def _rows(*marked: int) -> Tensor:
+    return torch.tensor([[marked]], dtype=torch.bool)
+
+
+_SEGMENTS = {"q_lens": [100, 200], "kv_lens": [120, 180]}
 _MASK = torch.tensor([[True, False, True], [False, False, False], [False, True, False]])[None, None]
 _LISTS = {
     "blocks": torch.tensor([[[0, 2, -1]], [[-1, -1, -1]], [[1, -1, -1]]]),
@@ -203,7 +234,22 @@ STEPS = (
         lambda query, key, value, **_: _softmax(query, key, value),
         is_differentiable=True,
     ),
+    Step(
+        "attend_segments",
+        lambda d: {n: x[:1] for n, x in _operands(d).items()} | _SEGMENTS | {"causal": True, "scale": _SCALE},
+        _attend_segments,
+        is_differentiable=True,
+    ),
+    Step("attend_packed", _packed_sample, _attend_packed, is_differentiable=True),
+    Step("attend_packed_backward", lambda d: {"grad_out": d(_TOKENS, 4, 16)} | _packed_sample(d), _packed_gradients),
+    Step("spoiled_results", _spoiled_sample, lambda **_: _rows(0, 0, 1), read=lambda found, _: found.any(3)),
+    Step(
+        "spoiled_gradients",
+        lambda d: {"grad_out": d(1, 1, 3, 4)} | _spoiled_sample(d),
+        lambda **_: (_rows(0, 0, 1), _rows(0, 1, 1), _rows(0, 1, 1)),
+        read=lambda found, _: [x.any(3) for x in found],
+    ),
 )
 
-# C++ calls Python and the CUDA kernels through these. The public operators' records reach them.
-LAUNCHES = ("attend_run", "attend_run_hopper", "run_rows", "run_signal_handlers")
+# C++ and Python call each other and a device's kernels through these. The other operators' records reach them.
+LAUNCHES = ("attend_run", "attend_run_hopper", "attend_backward_cann", "run_rows", "run_signal_handlers")

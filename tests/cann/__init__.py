@@ -31,8 +31,20 @@ def build(folder, *options):
     (folder / "unimplemented.cpp").write_text(_unimplemented_functions())
     # One translation unit compiles fastest.
     (folder / "all.cpp").write_text("".join(f'#include "{path}"\n' for path in sorted(HERE.glob("*.cpp"))))
-    flags = ["-std=c++20", "-shared", "-fPIC", "-fno-semantic-interposition", "-Wall", "-Wextra", "-Werror", *options]
-    subprocess.run(["g++", *flags, "all.cpp", "unimplemented.cpp", "-o", "stand_in.so"], cwd=folder, check=True)
+    flags = ["-std=c++20", "-c", "-fPIC", "-fno-semantic-interposition", "-Wall", "-Wextra", "-Werror", *options]
+    subprocess.run(["g++", *flags, "all.cpp", "unimplemented.cpp"], cwd=folder, check=True)
+    return _link(folder, folder)
+
+
+def as_cann_8_5(built, folder):
+    """The same objects without the block-sparse functions. Run it with STAND_IN_CANN=8.5."""
+    (folder / "exports").write_text("{ local: aclnnBlockSparseAttention*; };")
+    return _link(built, folder, "-Wl,--version-script=exports")
+
+
+def _link(built, folder, *options):
+    objects = [built / name for name in ("all.o", "unimplemented.o")]
+    subprocess.run(["g++", "-shared", *objects, *options, "-o", "stand_in.so"], cwd=folder, check=True)
     for name in LIBRARIES:
         (folder / f"lib{name}.so").unlink(missing_ok=True)
         (folder / f"lib{name}.so").symlink_to("stand_in.so")
@@ -53,7 +65,7 @@ def in_use():
 class Controls:
     def __init__(self):
         self._library = ctypes.CDLL("libopapi.so")
-        self._library.stand_in_state.restype = ctypes.c_char_p
+        self._library.stand_in_state.restype = self._library.stand_in_take_launches.restype = ctypes.c_char_p
 
     def state(self):
         return json.loads(self._library.stand_in_state())
@@ -61,8 +73,27 @@ class Controls:
     def fail(self, point, nth=1):
         self._library.stand_in_fail(point.encode(), nth)
 
+    def hold_launch(self, calls, milliseconds):
+        self._library.stand_in_hold_launch(calls, milliseconds)
+
+    def take_launches(self):
+        """The name and the bytes moved of each aclnn launch since the last call."""
+        lines = self._library.stand_in_take_launches().decode().splitlines()
+        return [(name, int(size)) for name, size in map(str.split, lines)]
+
+    def only_count(self, on):
+        self._library.stand_in_only_count(on)
+
+    def pretend_to_capture(self, on):
+        self._library.stand_in_pretend_to_capture(on)
+
     def set_workspace_size(self, size):
         self._library.stand_in_set_workspace_size(ctypes.c_uint64(size))
+
+    def counting(self, only=False):
+        from . import host_aten  # it imports torch_npu, which only a process on the stand-in can
+
+        return host_aten.counting(only)
 
     def assert_no_leaks(self):
         leaks = self.state()["leaks"]

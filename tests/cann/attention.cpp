@@ -1,10 +1,10 @@
-// aclnnRainFusionAttention and aclnnBlockSparseAttention. They refuse what CANN refuses, and give NaN wherever CANN's
-// result is undefined.
+// aclnnRainFusionAttention, aclnnBlockSparseAttention and its gradient. They refuse what CANN refuses, and give NaN
+// wherever CANN's result is undefined.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "stand_in.h"
+#include "rows.h"
 
 namespace {
 
@@ -21,22 +21,19 @@ struct Problem {
   int64_t dim() const { return query.shape.back(); }
 
   // Tokens are counted within the sample.
-  int64_t position(const std::vector<int64_t>& lengths, int64_t sample, int64_t token) const {
-    return std::accumulate(lengths.begin(), lengths.begin() + sample, token);
+  Index index_of(const std::vector<int64_t>& lengths, int64_t sample, int64_t head, int64_t token) const {
+    if (!packed) return {sample, head, token};
+    return {std::accumulate(lengths.begin(), lengths.begin() + sample, token), head};
   }
 
   std::vector<double> read(const aclTensor& tensor, const std::vector<int64_t>& lengths, int64_t sample, int64_t head,
                            int64_t token) const {
-    std::vector<double> row(dim());
-    const int64_t at = position(lengths, sample, token);
-    for (int64_t d = 0; d < dim(); ++d)
-      row[d] = packed ? tensor.get({at, head, d}) : tensor.get({sample, head, token, d});
-    return row;
+    return read_row(tensor, index_of(lengths, sample, head, token));
   }
 
-  void write(const aclTensor& tensor, int64_t sample, int64_t head, int64_t token, int64_t d, double value) const {
-    packed ? tensor.set({position(q_lens, sample, token), head, d}, value)
-           : tensor.set({sample, head, token, d}, value);
+  void write(const aclTensor& tensor, const std::vector<int64_t>& lengths, int64_t sample, int64_t head, int64_t token,
+             const Row& row) const {
+    write_row(&tensor, index_of(lengths, sample, head, token), row);
   }
 
   void attend_block(int64_t sample, int64_t head, int64_t block, const std::vector<int64_t>& selected,
@@ -61,8 +58,9 @@ struct Problem {
         total += weight;
         for (size_t d = 0; d < mixed.size(); ++d) mixed[d] += weight * values[i][d];
       }
-      for (int64_t d = 0; d < dim(); ++d) write(out, sample, head, token, d, mixed[d] / total);
-      if (lse) write(*lse, sample, head, token, 0, top + std::log(total));
+      for (double& channel : mixed) channel /= total;
+      write(out, q_lens, sample, head, token, mixed);
+      if (lse) write(*lse, q_lens, sample, head, token, {top + std::log(total)});
     }
   }
 
@@ -167,8 +165,60 @@ extern "C" int aclnnRainFusionAttentionGetWorkspaceSize(
 }
 DEFINE_LAUNCH(aclnnRainFusionAttention)
 
-// Left out of the build that imitates CANN 8.5.
-#ifndef OLD_CANN
+// CANN 8.5 lacks the rest.
+namespace {
+
+void check_mask_shape(const Problem& problem, const aclTensor& mask) {
+  const int64_t queries = problem.packed ? std::ranges::max(problem.q_lens) : problem.query.shape[2];
+  const int64_t keys = problem.packed ? std::ranges::max(problem.kv_lens) : problem.key.shape[2];
+  require(mask.shape == std::vector<int64_t>{std::ssize(problem.q_lens), problem.heads(),
+                                             blocks_in(queries, problem.block_q), blocks_in(keys, problem.block_kv)},
+          kTilingFailed, "wrong mask shape");
+}
+
+struct Gradients {
+  aclTensor upstream, lse, mask, query, key, value;
+};
+
+double dot(const std::vector<double>& a, const std::vector<double>& b) {
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// Like the real kernel, it trusts the output and the log-sum-exp that it is given.
+void differentiate(const Problem& p, const Gradients& g, int64_t sample, int64_t kv_head) {
+  const int64_t keys = p.kv_lens[sample], group = p.heads() / p.key.shape[1];
+  std::vector<std::vector<double>> k, v, dk(keys, std::vector<double>(p.dim())), dv = dk;
+  for (int64_t j = 0; j < keys; ++j) {
+    k.push_back(p.read(p.key, p.kv_lens, sample, kv_head, j));
+    v.push_back(p.read(p.value, p.kv_lens, sample, kv_head, j));
+  }
+  for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+    for (int64_t i = 0; i < p.q_lens[sample]; ++i) {
+      const auto row = [&](const aclTensor& tensor) { return p.read(tensor, p.q_lens, sample, head, i); };
+      const auto q = row(p.query), upstream = row(g.upstream);
+      const double lse = row(g.lse)[0], mean = dot(upstream, row(p.out));
+      std::vector<double> dq(p.dim());
+      for (int64_t first = 0; first < keys; first += p.block_kv) {
+        if (g.mask.get({sample, head, i / p.block_q, first / p.block_kv}) == 0) continue;
+        for (int64_t j = first; j < std::min(first + p.block_kv, keys); ++j) {
+          const double weight = std::exp(p.scale * dot(q, k[j]) - lse);
+          const double slope = weight * (dot(upstream, v[j]) - mean) * p.scale;
+          for (size_t d = 0; d < dq.size(); ++d) dq[d] += slope * k[j][d];
+          for (size_t d = 0; d < dq.size(); ++d) dk[j][d] += slope * q[d];
+          for (size_t d = 0; d < dq.size(); ++d) dv[j][d] += weight * upstream[d];
+        }
+      }
+      p.write(g.query, p.q_lens, sample, head, i, dq);
+    }
+  }
+  for (int64_t j = 0; j < keys; ++j) {
+    p.write(g.key, p.kv_lens, sample, kv_head, j, dk[j]);
+    p.write(g.value, p.kv_lens, sample, kv_head, j, dv[j]);
+  }
+}
+
+}  // namespace
+
 extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
     const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* mask,
     const aclTensor* attenMask, const aclIntArray* blockShape, const aclIntArray* qLens, const aclIntArray* kvLens,
@@ -186,11 +236,7 @@ extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
     const Problem problem =
         checked_problem(query, key, value, out, blockShape ? blockShape->values : std::vector<int64_t>{128, 128}, qLens,
                         kvLens, qLayout, kvLayout, kvHeads, scale, innerPrecise);
-    const int64_t queries = problem.packed ? std::ranges::max(problem.q_lens) : query->shape[2];
-    const int64_t keys = problem.packed ? std::ranges::max(problem.kv_lens) : key->shape[2];
-    require(mask->shape == std::vector<int64_t>{std::ssize(problem.q_lens), problem.heads(),
-                                                blocks_in(queries, problem.block_q), blocks_in(keys, problem.block_kv)},
-            kTilingFailed, "wrong mask shape");
+    check_mask_shape(problem, *mask);
     auto lse_shape = query->shape;
     lse_shape.back() = 1;
     require(lseFlag == 0 ? !lse : lseFlag == 1 && lse && lse->dtype == kFloat32 && lse->shape == lse_shape,
@@ -211,4 +257,41 @@ extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
                  plan, workspaceSize, executor);
 }
 DEFINE_LAUNCH(aclnnBlockSparseAttention)
-#endif
+
+extern "C" int aclnnBlockSparseAttentionGradGetWorkspaceSize(
+    const aclTensor* dout, const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* out,
+    const aclTensor* lse, const aclTensor* mask, const aclTensor* attenMask, const aclIntArray* blockShape,
+    const aclIntArray* qLens, const aclIntArray* kvLens, char* qLayout, char* kvLayout, int64_t kvHeads,
+    int64_t maskType, double scale, int64_t preTokens, int64_t nextTokens, aclTensor* dq, aclTensor* dk, aclTensor* dv,
+    uint64_t* workspaceSize, aclOpExecutor** executor) {
+  const auto plan = [&]() -> std::function<void()> {
+    require(dout && lse && mask && blockShape && dq && dk && dv, kNullArgument, "a required argument is null");
+    require(mask->dtype == kBool || mask->dtype == kUint8, kInvalidArgument, "the mask must be bool or uint8");
+    require(!attenMask && maskType == 0 && preTokens == INT32_MAX && nextTokens == INT32_MAX, kInvalidArgument,
+            "a reserved argument is set");
+    const bool ignores_lengths = is_ascend950() && query->rank() == 4;
+    const Problem problem =
+        checked_problem(query, key, value, out, blockShape->values, ignores_lengths ? nullptr : qLens,
+                        ignores_lengths ? nullptr : kvLens, qLayout, kvLayout, kvHeads, scale, is_ascend950() ? 4 : 0);
+    require(problem.dim() == 128, kTilingFailed, "D must be 128");
+    require(is_ascend950() || problem.heads() == kvHeads, kTilingFailed, "this chip takes no grouped heads");
+    check_mask_shape(problem, *mask);
+    require_like(lse, kFloat32, with_last(query->shape, 1));
+    require_like(dout, query->dtype, query->shape);
+    require_like(dq, query->dtype, query->shape);
+    for (const aclTensor* tensor : {dk, dv}) require_like(tensor, query->dtype, key->shape);
+    return [=] {
+      poison({dq, dk, dv});
+      for (int64_t sample = 0; sample < std::ssize(problem.q_lens); ++sample) {
+        for (int64_t head = 0; head < kvHeads; ++head) {
+          differentiate(problem, {*dout, *lse, *mask, *dq, *dk, *dv}, sample, head);
+        }
+      }
+    };
+  };
+  return prepare("aclnnBlockSparseAttentionGrad",
+                 {ARG(dout), ARG(query), ARG(key), ARG(value), ARG(out), ARG(lse), ARG(mask), ARG(blockShape),
+                  ARG(qLens), ARG(kvLens), ARG(kvHeads), ARG(scale), ARG(dq), ARG(dk), ARG(dv)},
+                 plan, workspaceSize, executor);
+}
+DEFINE_LAUNCH(aclnnBlockSparseAttentionGrad)

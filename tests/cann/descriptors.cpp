@@ -6,6 +6,8 @@
 #include <map>
 #include <mutex>
 #include <set>
+#include <thread>
+#include <utility>
 
 #include "stand_in.h"
 
@@ -15,7 +17,8 @@ std::recursive_mutex mutex;
 std::set<const void*> live_handles;
 std::map<std::string, int> countdowns;
 std::string last_arguments = "null", last_launch = "null";
-std::atomic<int> misuses, open_arenas, unreleased_arenas;
+std::string unread_launches;
+std::atomic<int> calls_awaited, milliseconds_held, misuses, open_arenas, unreleased_arenas;
 std::atomic<uint64_t> next_workspace_size{4096};
 
 bool injected_failure(const std::string& point) {
@@ -50,9 +53,15 @@ std::string to_json(const void* address) { return std::to_string(reinterpret_cas
 void check_descriptor(const aclTensor& tensor) {
   const int format = tensor.rank() == 3 ? 47 : tensor.rank() == 4 ? 0 : tensor.rank() == 5 ? 30 : 2;
   require(tensor.format == format, kInvalidArgument, "the format does not follow the rank");
-  const size_t item = tensor.dtype == kInt64 ? 8 : tensor.dtype == kFloat32 ? 4 : tensor.dtype == kInt8 ? 1 : 2;
-  require(device_of_memory(tensor.storage, tensor.storage_elements * item) == current_device(), kRuntimeError,
-          "a tensor is not in the current device's memory");
+  require(device_of_memory(tensor.storage, tensor.storage_elements * tensor.item_bytes()) == current_device(),
+          kRuntimeError, "a tensor is not in the current device's memory");
+}
+
+void wait_if_held() {
+  const int milliseconds = milliseconds_held.exchange(0);
+  if (milliseconds == 0) return;
+  while (calls_awaited > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
 }
 
 }  // namespace
@@ -73,13 +82,16 @@ int prepare(const char* name, const std::vector<Argument>& arguments,
             const std::function<std::function<void()>()>& plan, uint64_t* workspace_size,
             aclOpExecutor** executor) try {
   const std::lock_guard lock(mutex);
-  aclOpExecutor planned{name, next_workspace_size, current_device(), {}, {}};
+  aclOpExecutor planned{name, next_workspace_size, current_device(), stream_of_core_limit(), 0, {}, {}};
+  if (calls_awaited > 0) --calls_awaited;
   last_arguments = "{\"operator\":\"" + planned.name + "\"";
   for (const Argument& argument : arguments)
     last_arguments += ",\"" + std::string(argument.name) + "\":" + argument.json;
   last_arguments += "}";
   for (const Argument& argument : arguments) {
     if (argument.tensor) check_descriptor(*argument.tensor);
+    // CANN first makes a dense copy of a strided tensor.
+    if (argument.tensor) planned.bytes_moved += argument.tensor->bytes() * (argument.tensor->is_dense() ? 1 : 3);
     if (argument.handle) planned.handles.push_back(argument.handle);
   }
   require(!injected_failure("prepare"), kTilingFailed, "injected failure");
@@ -92,6 +104,7 @@ int prepare(const char* name, const std::vector<Argument>& arguments,
 }
 
 int launch(const char* name, void* workspace, uint64_t workspace_size, aclOpExecutor* executor, void* stream) try {
+  wait_if_held();
   const std::lock_guard lock(mutex);
   require(live_handles.contains(executor), kInternalNull, "the executor is unknown or was used before");
   const aclOpExecutor planned = *executor;
@@ -99,7 +112,8 @@ int launch(const char* name, void* workspace, uint64_t workspace_size, aclOpExec
   char thread[16] = "";
   pthread_getname_np(pthread_self(), thread, sizeof thread);
   last_launch = "{\"stream\":" + to_json(stream) + ",\"device\":" + std::to_string(current_device()) +
-                ",\"workspace\":" + to_json(workspace) + ",\"thread\":\"" + thread + "\"}";
+                ",\"workspace\":" + to_json(workspace) + ",\"core_limits\":[" + to_json(planned.core_limit) + "," +
+                to_json(stream_of_core_limit()) + "],\"thread\":\"" + thread + "\"}";
 
   require(planned.name == name, kInvalidArgument, "the executor belongs to another operator");
   require(device_of_stream(stream) == planned.device, kRuntimeError, "the stream belongs to another device");
@@ -108,6 +122,8 @@ int launch(const char* name, void* workspace, uint64_t workspace_size, aclOpExec
           "the workspace is not in the device's memory");
   for (const void* handle : planned.handles) require(live_handles.contains(handle), kInternalNull, "a handle is dead");
   require(!injected_failure("launch"), kRuntimeError, "injected failure");
+  unread_launches += planned.name + " " + std::to_string(planned.bytes_moved) + "\n";
+  if (only_counts()) return 0;
   if (workspace_size) std::memset(workspace, 0xff, workspace_size);
   planned.compute();
   return 0;
@@ -145,6 +161,20 @@ void ReleaseHugeMem(void*, bool) { --unreleased_arenas; }
 void stand_in_fail(const char* point, int nth) {
   const std::lock_guard lock(mutex);
   countdowns[point] = nth;
+}
+
+// The next launch waits until that many calls have passed their first phase, and then some more.
+void stand_in_hold_launch(int calls, int milliseconds) {
+  calls_awaited = calls;
+  milliseconds_held = milliseconds;
+}
+
+// A line for each launch since the last call: its name, and the bytes that it read and wrote.
+const char* stand_in_take_launches() {
+  const std::lock_guard lock(mutex);
+  static std::string taken;
+  taken = std::exchange(unread_launches, "");
+  return taken.c_str();
 }
 
 void stand_in_set_workspace_size(uint64_t bytes) { next_workspace_size = bytes; }

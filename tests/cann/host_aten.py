@@ -1,14 +1,54 @@
-"""Runs ordinary ATen operators on the stand-in's tensors, whose memory is the host's, with the CPU kernels."""
+"""Runs ordinary ATen operators on the stand-in's tensors, whose memory is the host's, with the CPU kernels.
 
+It fails any call that the NPU would run on AICPU, and can count what the calls would cost.
+"""
+
+import contextlib
+import dataclasses
 import functools
 import warnings
 
 import torch
 import torch_npu
 
+from . import Controls, costs, fused_attention
+
 _LEFT_TO_TORCH_NPU = {"set_", "resize_", "resize_as_", "_unsafe_view", "is_set_to", "record_stream"}
-_LEFT_TO_TORCH_NPU |= {"_local_scalar_dense", "is_pinned", "_pin_memory", "pin_memory"}
-_CPU = torch.device("cpu")
+_LEFT_TO_TORCH_NPU |= {"is_pinned", "_pin_memory", "pin_memory"}
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+_SDPA, _AUTOGRAD = torch.ops.aten.scaled_dot_product_attention.default, torch._C.DispatchKey.AutogradPrivateUse1
+_ledgers = []
+
+
+@dataclasses.dataclass
+class Ledger:
+    only_counts: bool
+    launches: list = dataclasses.field(default_factory=list)  # a name and the bytes read and written, in no order
+    waits: int = 0
+
+    def count(self, name):
+        return sum(name == launched for launched, _ in self.launches)
+
+    @property
+    def bytes_moved(self):
+        return sum(size for _, size in self.launches)
+
+
+@contextlib.contextmanager
+def counting(only=False):
+    """With `only`, nothing is computed and no memory is touched, so the sizes can be a real model's."""
+    controls = Controls()
+    torch.npu.synchronize()
+    controls.take_launches()
+    controls.only_count(only)
+    _ledgers.append(ledger := Ledger(only))
+    try:
+        yield ledger
+    finally:
+        torch.npu.synchronize()
+        _ledgers.pop()
+        ledger.launches += controls.take_launches()
+        controls.only_count(any(outer.only_counts for outer in _ledgers))
 
 
 def _each(function, value):
@@ -26,16 +66,29 @@ def _host_alias(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(shared, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _run_on_host(op, *args, **kwargs):
+def _run(name, op, *args, **kwargs):
+    assert not costs.runs_on_aicpu(name, args, kwargs), f"{name} of {costs.tensors_in(args)[0].dtype} runs on AICPU"
+    if not _ledgers:
+        return _run_on_host(op, False, args, kwargs)
+    ledger = _ledgers[-1]
+    results = _run_on_host(op, ledger.only_counts, args, kwargs)
+    ledger.launches.append((name, costs.bytes_moved(name, args, kwargs, results)))
+    ledger.waits += costs.waits(name, args, kwargs, results)
+    return results
+
+
+def _run_on_host(op, only_shapes, args, kwargs):
     originals, devices = {}, []
 
     def to_host(value):
         if not isinstance(value, torch.Tensor):
-            return _CPU if isinstance(value, torch.device) else value
+            return (_META if only_shapes else _CPU) if isinstance(value, torch.device) else value
         alias = value
         if not value.is_cpu:
             devices.append(value.device)
             alias = _host_alias(value)
+        if only_shapes:
+            alias = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=_META)
         originals[id(alias)] = (value, alias)
         return alias
 
@@ -51,7 +104,8 @@ def _run_on_host(op, *args, **kwargs):
             tensor = torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=device)
         else:
             return result
-        _host_alias(tensor).copy_(result)
+        if not only_shapes:
+            _host_alias(tensor).copy_(result)
         return tensor
 
     host_args, host_kwargs = _each(to_host, args), {name: _each(to_host, value) for name, value in kwargs.items()}
@@ -69,10 +123,23 @@ def _synchronize(device):
         torch.npu.synchronize(device)
 
 
-def _math_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
-    return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
+def _fused_attention(op, *args, **kwargs):
+    named = {argument.name: argument.default_value for argument in op._schema.arguments}
+    named |= dict(zip(named, args, strict=False)) | kwargs
+    nothing = named["query"].new_empty(0)
+    if "dy" in named:
+        gradients = _run("flash_attention_grad", fused_attention.backward, **named)
+        return *gradients, None if named["pse"] is None else torch.empty_like(named["pse"]), nothing
+    dropout_state = (torch.zeros(1, dtype=torch.int64),) * 2 if "v3" in op.__name__ else (0, 0, 0)
+    return *_run("flash_attention", fused_attention.forward, **named), nothing, *dropout_state
+
+
+def _traced_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
+    """torch_npu's SDPA fixes every size that it traces, which would hide whether our own code does."""
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if attn_mask is None and any(isinstance(size, torch.SymInt) for size in query.shape):
+        return torch._scaled_dot_product_attention_math(*arguments, **options)[0]
+    return _SDPA._op_dk(_AUTOGRAD, *arguments, **options)
 
 
 def _matmul_backward(grad, left, right, wanted):
@@ -83,7 +150,7 @@ def _matmul_backward(grad, left, right, wanted):
 @functools.cache
 def install():
     """The cache keeps the registrations alive."""
-    library = torch.library.Library("aten", "IMPL")
+    library, own = torch.library.Library("aten", "IMPL"), torch.library.Library("npu", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("PrivateUse1"):
@@ -93,7 +160,13 @@ def install():
             if namespace != "aten" or op is None or name in _LEFT_TO_TORCH_NPU or "empty" in name:
                 continue
             if not op.is_view and torch.Tag.inplace_view not in op.tags:
-                kernel = _matmul_backward if name == "matmul_backward" else functools.partial(_run_on_host, op)
+                kernel = _matmul_backward if name == "matmul_backward" else functools.partial(_run, name, op)
                 library.impl(op, kernel, "PrivateUse1", allow_override=True)
-        library.impl("scaled_dot_product_attention", _math_attention, "AutogradPrivateUse1", allow_override=True)
-    return library
+        # Moving a Conv3d asks for a private format. The stand-in keeps the plain one, as torch_npu does by default.
+        own.impl("_npu_format_cast", lambda x, *_: x.clone(), "PrivateUse1", allow_override=True)
+        # torch_npu's own SDPA decides between these and the path that builds every score.
+        for suffix in ("", "_v3", "_grad", "_grad_v3"):
+            op = getattr(torch.ops.npu, f"npu_fusion_attention{suffix}").default
+            own.impl(op, functools.partial(_fused_attention, op), "PrivateUse1", allow_override=True)
+    _SDPA.py_impl(_AUTOGRAD)(_traced_attention)
+    return library, own

@@ -3,12 +3,15 @@
 
 namespace {
 
+bool has_a_unit_axis(const aclTensor& x) { return std::count(x.shape.begin(), x.shape.end() - 1, 1) > 0; }
+
 // Whether A2 and A3 take these tables for x, read in any of their layouts.
 bool a2_takes(const aclTensor& x, const Index& table, bool interleaved) {
   const int64_t d = x.shape.back(), bytes = x.dtype == kFloat32 ? 4 : 2;
   if (d >= 896) return false;
   if (x.rank() == 3)
     return x.shape[1] < 1000 && (table == Index{x.shape[0], 1, d} || (!interleaved && table == x.shape));
+  if (table == Index{1, 1, 1, d} && interleaved && !has_a_unit_axis(x)) return false;
   for (const std::string layout : {"BNS", "BSN", "SBN"}) {
     const int64_t b = x.shape[layout.find('B')], n = x.shape[layout.find('N')], s = x.shape[layout.find('S')];
     Index shared{1, 1, 1, d};
@@ -31,9 +34,6 @@ struct Stream {
 
   void check(const aclTensor& query) const {
     require(norm >= 0 && norm <= 4, kTilingFailed, "that norm type is not compiled");
-#ifdef OLD_CANN
-    require(norm <= 2, kTilingFailed, "this release has no RMS norm types");
-#endif
     if (!x) return;
     require_floats(x, 4, 4);
     require_like(x, query.dtype, {query.shape[0], tokens(), query.shape[2], query.shape[3]});
@@ -58,6 +58,8 @@ extern "C" int aclnnRotaryPositionEmbeddingGetWorkspaceSize(const aclTensor* x, 
             "unsupported shapes");
     return [=] {
       out->poison();
+      // Tiling leaves the row count unset.
+      if (!is_ascend950() && cos->shape == Index{1, 1, 1, x->shape.back()} && !has_a_unit_axis(*x)) return;
       for_each_row(*x, [&](const Index& i) {
         write_row(out, i, rotate(read_row(*x, i), read_row(*cos, i), read_row(*sin, i), mode == 1));
       });
@@ -93,10 +95,15 @@ extern "C" int aclnnNormRopeConcatGetWorkspaceSize(T q, T k, T v, T eq, T ek, T 
     }
     if (ropeType != 0) {
       require_floats(sin, 2, 2);
-      require(sin->shape[0] <= std::max(qOut->shape[2], kOut->shape[2]), kTilingFailed, "the tables are too long");
+      require(sin->shape[0] <= std::min(qOut->shape[2], kOut->shape[2]), kTilingFailed, "the tables are too long");
       for (T table : {sin, cos}) require_like(table, q->dtype, {sin->shape[0], d});
     }
     return [=] {
+      require(!is_cann_8_5() || std::max(normType, addedType) <= 2, kNoKernel, "no kernel has this tiling key");
+      // CANN 8.5 makes dense copies of the queries and keys only.
+      for (T dense : {v, ev, qWeight, qBias, kWeight, kBias, eqWeight, eqBias, ekWeight, ekBias, sin, cos}) {
+        require(!dense || dense->is_dense(), kRuntimeError, "a strided input was read as if it were dense");
+      }
       poison({qOut, kOut, vOut, qMean, qRstd, kMean, kRstd, eqMean, eqRstd, ekMean, ekRstd});
       for (size_t i = 0; i < 6; ++i) {
         const Stream& s = streams[i];

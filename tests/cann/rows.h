@@ -22,7 +22,7 @@ void for_each_row(const aclTensor& tensor, Body body) {
 
 // Axes of size 1 broadcast.
 inline Row read_row(const aclTensor& tensor, Index index) {
-  for (size_t axis = 0; axis < index.size(); ++axis) index[axis] *= tensor.shape.at(axis) > 1;
+  for (size_t axis = 0; axis < index.size(); ++axis) index[axis] *= tensor.shape.at(axis) != 1;
   Row row;
   for (index.push_back(0); index.back() < tensor.shape.back(); ++index.back()) row.push_back(tensor.get(index));
   return row;

@@ -18,6 +18,8 @@ struct Allocation {
 
 thread_local int device = -1;
 thread_local std::string recent_message;
+thread_local const void* limiting_stream;
+bool is_only_counting, is_capturing;
 int contexts[kDevices];
 std::mutex allocations_mutex;
 // Never destroyed: torch_npu frees memory while the process exits.
@@ -32,6 +34,8 @@ int new_handle(void** handle) {
 
 }  // namespace
 
+bool only_counts() { return is_only_counting; }
+const void* stream_of_core_limit() { return limiting_stream; }
 int current_device() { return device; }
 int device_of_stream(const void* stream) { return stream ? *static_cast<const int*>(stream) : -1; }
 
@@ -88,7 +92,7 @@ int aclrtSetCurrentContext(void* context) { return aclrtSetDevice(static_cast<in
 int aclrtMalloc(void** address, size_t bytes, int) {
   if (bytes > kDeviceBytes) return report({kOutOfMemory, "out of device memory"});
   *address = aligned(bytes);
-  std::memset(*address, 0xff, bytes);  // NaN in every floating-point type
+  if (!only_counts()) std::memset(*address, 0xff, bytes);  // NaN in every floating-point type
   const std::lock_guard lock(allocations_mutex);
   allocations[static_cast<char*>(*address)] = {bytes, device};
   return 0;
@@ -148,6 +152,21 @@ int aclGetDeviceCapability(uint32_t, int, int64_t* value) {
   return 0;
 }
 
+int aclrtUseStreamResInCurrentThread(void* stream) {
+  limiting_stream = stream;
+  return 0;
+}
+
+int aclmdlRICaptureGetInfo(void*, int* status, void**) {
+  *status = is_capturing;
+  return 0;
+}
+
+void stand_in_only_count(bool on) { is_only_counting = on; }
+void stand_in_pretend_to_capture(bool on) { is_capturing = on; }
+
+SUCCEEDS(aclrtSetStreamResLimit)
+SUCCEEDS(aclrtResetStreamResLimit)
 SUCCEEDS(aclInit)
 SUCCEEDS(aclFinalize)
 SUCCEEDS(aclAppLog)
@@ -171,3 +190,8 @@ SUCCEEDS(aclrtDestroyEvent)
 }  // extern "C"
 
 bool is_ascend950() { return std::string(aclrtGetSocName()).starts_with("Ascend950"); }
+
+bool is_cann_8_5() {
+  const char* release = std::getenv("STAND_IN_CANN");
+  return release && std::string(release) == "8.5";
+}

@@ -9,7 +9,7 @@
 
 constexpr int kNullArgument = 161001, kInvalidArgument = 161002, kRuntimeError = 361001;
 constexpr int kTilingFailed = 561002, kNoKernel = 561003, kInternalNull = 561103;
-enum DataType { kFloat32 = 0, kFloat16 = 1, kInt8 = 2, kInt64 = 9, kBFloat16 = 27 };
+enum DataType { kFloat32 = 0, kFloat16 = 1, kInt8 = 2, kUint8 = 4, kInt64 = 9, kBool = 12, kBFloat16 = 27 };
 
 struct aclTensor {
   std::vector<int64_t> shape, strides;
@@ -18,6 +18,9 @@ struct aclTensor {
   void* storage;
 
   int64_t rank() const { return shape.size(); }
+  int64_t item_bytes() const;
+  int64_t bytes() const;
+  bool is_dense() const;
   // Both throw on an index outside the tensor.
   double get(std::span<const int64_t> index) const;
   void set(std::span<const int64_t> index, double value) const;
@@ -34,6 +37,8 @@ struct aclOpExecutor {
   std::string name;
   uint64_t workspace_size;
   int device;
+  const void* core_limit;
+  int64_t bytes_moved;
   std::vector<const void*> handles;  // must still be alive at launch
   std::function<void()> compute;
 };
@@ -49,6 +54,9 @@ inline void require(bool condition, int status, const char* message) {
 
 // runtime.cpp
 bool is_ascend950();
+bool is_cann_8_5();
+bool only_counts();  // nothing is computed and no device memory is touched, so that sizes can be a real model's
+const void* stream_of_core_limit();  // the stream whose core limit this thread has taken on
 int current_device();
 int device_of_memory(const void* address, size_t bytes);  // -1 unless inside one device allocation
 int device_of_stream(const void* stream);

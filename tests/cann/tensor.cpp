@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "stand_in.h"
 
@@ -38,10 +39,25 @@ uint16_t encode(double value, int fraction) {
 
 }  // namespace
 
+int64_t aclTensor::item_bytes() const {
+  return dtype == kInt64 ? 8 : dtype == kFloat32 ? 4 : dtype == kFloat16 || dtype == kBFloat16 ? 2 : 1;
+}
+
+int64_t aclTensor::bytes() const {
+  return std::accumulate(shape.begin(), shape.end(), item_bytes(), std::multiplies());
+}
+
+bool aclTensor::is_dense() const {
+  for (int64_t axis = rank() - 1, elements = 1; axis >= 0; elements *= shape[axis--]) {
+    if (shape[axis] != 1 && strides[axis] != elements) return false;
+  }
+  return true;
+}
+
 double aclTensor::get(std::span<const int64_t> index) const {
   const int64_t element = element_at(*this, index);
   if (dtype == kInt64) return static_cast<int64_t*>(storage)[element];
-  if (dtype == kInt8) return static_cast<int8_t*>(storage)[element];
+  if (item_bytes() == 1) return static_cast<int8_t*>(storage)[element];
   if (dtype == kFloat32) return static_cast<float*>(storage)[element];
   return decode(static_cast<uint16_t*>(storage)[element], dtype == kFloat16 ? 10 : 7);
 }
@@ -56,10 +72,6 @@ void aclTensor::set(std::span<const int64_t> index, double value) const {
 }
 
 void aclTensor::poison() const {
-  int64_t elements = 1;
-  for (int64_t axis = rank() - 1; axis >= 0; elements *= shape[axis--]) {
-    require(shape[axis] == 1 || strides[axis] == elements, kRuntimeError, "an output is not contiguous");
-  }
-  const size_t bytes = dtype == kFloat32 ? 4 : 2;
-  std::memset(static_cast<char*>(storage) + offset * bytes, 0xff, elements * bytes);
+  require(is_dense(), kRuntimeError, "an output is not contiguous");
+  std::memset(static_cast<char*>(storage) + offset * item_bytes(), 0xff, bytes());
 }

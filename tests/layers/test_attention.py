@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 import torch
+from torch.autograd.functional import hvp
 
-from mindiesd import ParametersInvalid, attention_forward, attention_forward_varlen
+from mindiesd import ParametersInvalid, attention_forward, attention_forward_varlen, ops
 from mindiesd.layers.flash_attn.sparse_flash_attn_rf_v3 import rain_fusion_attention_v3
 
 from ..helpers import LargestTensor
@@ -68,6 +71,9 @@ def test_varlen(causal, device):
         ({"attn_mask": [1]}, "attn_mask must be a tensor"),
         ({"attn_mask": torch.ones(3, 24)}, "attn_mask must broadcast"),
         ({"fused": 1}, "fused must be a bool"),
+        ({"causal": "False"}, "causal must be a bool"),
+        ({"causal": True, "is_causal": "no"}, "is_causal must be a bool"),
+        ({"attn_mask": torch.ones(24, dtype=torch.complex64)}, "attn_mask must be boolean"),
         ({"scale": "big"}, "scale must be a number"),
         ({"opt_mode": "fast"}, "opt_mode must be one of"),
         ({"opt_mode": "manual", "op_type": "flash"}, "op_type must be one of"),
@@ -85,6 +91,7 @@ def test_bad_arguments(change, message):
         {"dropout_p": 0.1},
         {"window_size": (4, 4)},
         {"softcap": 30.0},
+        {"causal": "False"},
         {"alibi_slopes": torch.ones(4)},
         {"return_attn_probs": True},
         {"block_table": torch.ones(1)},
@@ -99,6 +106,134 @@ def test_bad_varlen_arguments(change):
     arguments = dict(zip("qkv", (x[0] for x in operands("cpu")), strict=True))
     with pytest.raises(ParametersInvalid, match=rf"invalid\. {next(iter(change))} "):
         attention_forward_varlen(**arguments | {"cu_seqlens_q": [0, 20], "cu_seqlens_k": [0, 24]} | change)
+
+
+def varlen(q, k, v, **options):
+    return attention_forward_varlen(q[0], k[0], v[0], [0, q.shape[1]], [0, k.shape[1]], **options)[None]
+
+
+def v3(q, k, v):
+    mask = q.new_ones((), dtype=torch.int8).expand(len(q), q.shape[2], -(-q.shape[1] // 128), -(-k.shape[1] // 128))
+    return rain_fusion_attention_v3(q, k, v, mask, input_layout="BSND")
+
+
+def la(q, k, v):
+    lse, out = ops.la(*(x.transpose(1, 2) for x in (q, k, v)), scale_value=q.shape[3] ** -0.5)
+    return (out + lse[..., None]).transpose(1, 2)
+
+
+# They take BSND.
+FUNCTIONS = {
+    "plain": attention_forward,
+    "unfused": functools.partial(attention_forward, fused=False),
+    "causal": functools.partial(attention_forward, causal=True),
+    "padded": lambda q, k, v: attention_forward(q, k, v, torch.arange(k.shape[1], device=q.device) != 1),
+    "varlen": varlen,
+    "causal_varlen": functools.partial(varlen, causal=True),
+    "v3": v3,
+    "la": la,
+}
+each_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+
+
+@each_function
+def test_a_view_gives_the_result_of_its_copy(function, device):
+    storage = draw(4000).to(device, torch.float32 if device == "cpu" else torch.float16)
+    # Expanded along each axis, overlapping in three ways, with the channels apart, and misaligned.
+    steps = [(0, 16, 1), (32, 0, 1), (2, 1, 0), (0, 0, 1), (1, 1, 1), (1, 16, 1), (16, 16, 1), (1, 9, 18), (35, 17, 1)]
+    for strides in steps:
+        views = [storage.as_strided((1, 9, 2, 16), (0, *strides), start) for start in (1, 500, 1000)]
+        found = []
+        for given in (views, [x.clone(memory_format=torch.contiguous_format) for x in views]):
+            out = function(*(leaves := [x.detach().requires_grad_() for x in given]))
+            found.append([x.cpu() for x in (function(*given), out, *torch.autograd.grad(out.sum(), leaves))])
+        torch.testing.assert_close(*found, msg=lambda message, strides=strides: f"{strides}: {message}")
+
+
+@each_function
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_a_nan_is_not_swallowed(function, tokens, device):
+    q, k = draw(2, 1, tokens, 2, 16).to(device)
+    q[0, 0, 0, 3], k[0, :, 1, 5] = torch.nan, torch.nan
+    expected = torch.tensor([[token == 0, True] for token in range(tokens)])[..., None].expand(-1, -1, 16)
+    assert torch.equal(function(q, k, torch.ones_like(k))[0].isnan().cpu(), expected)
+
+
+def test_a_nan_bias_is_not_swallowed(device):
+    q, bias = draw(1, 2, 1, 16).to(device), torch.tensor([[torch.nan] * 2, [0, 0]]).to(device)
+    assert attention_forward(q, q, q, bias).isnan().all(3).flatten().tolist() == [True, False]
+
+
+@each_function
+@pytest.mark.parametrize(("queries", "keys"), [(2**30, 4), (4, 2**30), (2**24, 2**24)])
+def test_an_absurd_size_is_refused_before_any_allocation(function, queries, keys):
+    q, k = (torch.zeros(()).expand(1, tokens, 2, 16) for tokens in (queries, keys))
+    if function is FUNCTIONS["padded"]:
+        function = functools.partial(attention_forward, attn_mask=torch.ones(1, dtype=torch.bool))
+    with pytest.raises(ParametersInvalid, match=r"fewer than 2\^"):
+        function(q, k, k)
+
+
+def compiled(function, dynamic):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+
+
+def assert_same_with_gradients(function, eager, tensors):
+    found = []
+    for each in (function, eager):
+        out = each(*(leaves := [x.detach().requires_grad_() for x in tensors]))
+        found.append([x.cpu() for x in (out, *torch.autograd.grad(out.square().sum(), leaves))])
+    torch.testing.assert_close(*found)
+
+
+def biased_and_causal(q, k, v):
+    return attention_forward(q, k, v, q[0, :, :1, 0] * k[0, :, 0, 0], causal=True)
+
+
+def assert_one_graph_serves(function, *calls):
+    traced = compiled(function, dynamic=True)
+    for index, arguments in enumerate(calls):
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            torch.testing.assert_close(traced(*arguments).cpu(), function(*arguments).cpu())
+
+
+@pytest.mark.parametrize("function", [FUNCTIONS["padded"], biased_and_causal, v3, la], ids=lambda f: f.__name__)
+def test_one_graph_serves_all_lengths(function):
+    assert_one_graph_serves(function, operands("cpu"), operands("cpu", 31, 37))
+
+
+def test_one_graph_serves_all_lengths_on_every_device(device):
+    assert_one_graph_serves(attention_forward, operands(device), operands(device, 31, 37))
+
+
+@pytest.mark.parametrize("container", [list, torch.tensor])
+def test_one_graph_serves_all_offsets(container):
+    def call(*offsets):
+        return *(x[0] for x in operands("cpu", offsets[-1], offsets[-1])), container(offsets), container(offsets)
+
+    assert_one_graph_serves(attention_forward_varlen, call(0, 3, 9), call(0, 5, 12))
+
+
+@pytest.mark.parametrize("name", ["causal", "causal_varlen"])
+def test_compiled_gradients(name, device):
+    assert_same_with_gradients(compiled(FUNCTIONS[name], dynamic=False), FUNCTIONS[name], operands(device))
+
+
+def test_compiled_offsets_are_still_checked():
+    q, offsets = draw(9, 2, 16), torch.tensor([0, 10, 9])
+    with pytest.raises(ParametersInvalid, match="cu_seqlens_q must rise"):
+        compiled(attention_forward_varlen, dynamic=False)(q, q, q, offsets, offsets)
+
+
+def test_torch_func_sees_through_a_causal_call():
+    q, k, v = (x.float() for x in operands("cpu"))
+    loss = lambda q: attention_forward(q, k, v, causal=True).square().sum()  # noqa: E731
+    (expected,) = torch.autograd.grad(loss(q.requires_grad_()), q)
+    torch.testing.assert_close(torch.func.grad(loss)(q), expected)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the one that has forward mode
+        torch.testing.assert_close(torch.func.jvp(loss, (q,), (q,))[1], (expected * q).sum())
+        torch.testing.assert_close(torch.func.jvp(torch.func.grad(loss), (q,), (q,))[1], hvp(loss, q, q)[1])
 
 
 def test_v3_in_bsnd_with_grouped_heads_and_uneven_blocks(device):

@@ -1,5 +1,6 @@
 """What reaches CANN, on which stream and device, and what is left behind."""
 
+import faulthandler
 import os
 
 import pytest
@@ -9,12 +10,13 @@ from mindiesd.cli.info import collect
 from mindiesd.testing import RECORDS, rotary
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.testing.record import find_operator, to_device
+from mindiesd.testing.record import Draw, find_operator, to_device
 
 from .. import cann
 from ..helpers import check_against_reference
 
 pytestmark = pytest.mark.npu
+HAS_QUEUE = os.environ.get("TASK_QUEUE_ENABLE") != "0"
 rainfusion = torch.ops.mindie.rainfusionattention_mindie_sd
 
 
@@ -79,6 +81,25 @@ class TestInsideCann:
         torch.ops.mindiesd.rope(**to_device(sample.make(torch.bfloat16), "npu"))
         assert controls.state()["arguments"]["operator"] == "aclnnRotaryPositionEmbedding"
 
+    def test_rms_types_are_fused_once_a_trial_has_passed(self, controls):
+        arguments = to_device(rotary.RECORDS[1].samples[1].make(torch.float16), "npu")
+        assert arguments["norm_type"] > 2
+        for _ in range(2):
+            torch.npu.synchronize()
+            controls.take_launches()
+            torch.ops.mindiesd.norm_rope_concat(**arguments)
+        torch.npu.synchronize()
+        assert [name for name, _ in controls.take_launches()] == ["aclnnNormRopeConcat"]
+
+    @pytest.mark.parametrize("mode", [0, 1])
+    @pytest.mark.parametrize("shape", [(2, 3, 4, 64), (5, 3, 64)])
+    def test_rope_with_a_single_table_row(self, shape, mode, controls):
+        draw, row = Draw(torch.float16), (1,) * (len(shape) - 1) + (64,)
+        arguments = {"query": draw(*shape), "key": draw(*row), "value": draw(*row), "mode": mode}
+        controls.take_launches()
+        check_against_reference(rotary.RECORDS[0], arguments, "npu")
+        assert [name for name, _ in controls.take_launches()] == ["aclnnRotaryPositionEmbedding"]
+
     def test_views_arrive_unchanged(self, controls):
         arguments = to_device(CASES["fused_qkv"].with_tables(torch.float16), "npu")
         rainfusion(**arguments)
@@ -115,7 +136,46 @@ class TestInsideCann:
         stream.synchronize()
         launch = controls.state()["launch"]
         assert (launch["stream"], launch["device"]) == (stream.npu_stream, index)
-        assert (launch["thread"] == "acl_thread") == (os.environ.get("TASK_QUEUE_ENABLE") != "0")
+        assert (launch["thread"] == "acl_thread") == HAS_QUEUE
+
+    def test_both_phases_keep_to_the_streams_core_limit(self, controls):
+        stream, x = torch.npu.Stream(), torch.ones(8).npu()
+        torch.npu.set_stream_limit(stream, vector_num=4)
+        with torch.npu.stream(stream):
+            torch.ops.mindiesd.fast_gelu(x)
+        stream.synchronize()
+        assert controls.state()["launch"]["core_limits"] == [stream.npu_stream] * 2
+
+    def test_waiting_calls_share_one_workspace(self, controls):
+        x = torch.ones(8).npu()
+        controls.set_workspace_size(16 << 20)
+        controls.hold_launch(20 if HAS_QUEUE else 0, 1)
+        torch.npu.reset_peak_memory_stats()
+        before = torch.npu.memory_allocated()
+        for _ in range(20):
+            torch.ops.mindiesd.fast_gelu(x)
+        assert torch.npu.max_memory_allocated() - before < 32 << 20
+
+    def test_freeing_while_the_queue_is_full_does_not_deadlock(self, controls, capfd):
+        """Each freed tensor queues an event with the allocator locked, and the queue has 4,096 places."""
+        x, other_stream = torch.ones(8).npu(), torch.npu.Stream()
+        shared = [torch.empty(8, device="npu") for _ in range(300)]
+        for tensor in shared:
+            tensor.record_stream(other_stream)
+        controls.hold_launch(3950 if HAS_QUEUE else 0, 300)
+        controls.take_launches()
+        with capfd.disabled():
+            terminal = os.dup(2)
+        faulthandler.dump_traceback_later(60, exit=True, file=terminal)  # a deadlock holds the GIL
+        try:
+            for _ in range(3950):
+                torch.ops.mindiesd.fast_gelu(x)
+            shared.clear()
+            torch.npu.synchronize()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            os.close(terminal)
+        assert len(controls.take_launches()) == 3950
 
     @pytest.mark.parametrize("size", [0, 32 << 20])
     def test_the_workspace_lives_only_until_the_launch(self, size, arguments, controls):

@@ -7,14 +7,19 @@ import pytest
 from .. import cann
 from ..helpers import ROOT, run, run_python
 
+BINDING, SPARSE = "tests/npu/test_binding.py", "tests/npu/test_sparse.py"
+RECORDS, DENSE = "tests/ops/test_records.py", "tests/layers/test_attention.py"
 CONFIGURATIONS = {
     "default_queue": ({"TASK_QUEUE_ENABLE": "1"}, ["tests"]),
-    "no_queue": ({"TASK_QUEUE_ENABLE": "0"}, ["tests/npu"]),
-    "queue_level_2": ({"TASK_QUEUE_ENABLE": "2"}, ["tests/npu"]),
-    "ascend950": ({"STAND_IN_CHIP": "Ascend950PR_9589"}, ["tests/ops", "-k", "test_sample or test_attention"]),
+    "a3_without_a_queue": ({"TASK_QUEUE_ENABLE": "0", "STAND_IN_CHIP": "Ascend910_9391"}, [BINDING]),
+    "queue_level_2": ({"TASK_QUEUE_ENABLE": "2"}, [BINDING]),
+    "ascend950": (
+        {"STAND_IN_CHIP": "Ascend950PR_9589"},
+        [RECORDS, "tests/ops/test_attention.py", SPARSE, "-k", "test_sample or test_attention or test_sparse"],
+    ),
     "first_generation": (
         {"STAND_IN_CHIP": "Ascend910A"},
-        ["tests/ops/test_records.py", "-k", "test_sample and (norm or rope or adaln)"],
+        [RECORDS, DENSE, "-k", "(test_sample and (norm or rope or adaln or la-)) or test_head_first or test_varlen"],
     ),
 }
 
@@ -29,7 +34,7 @@ def test_npu_suite(configuration, stand_in_folder):
     assert "skipped" not in summary
 
 
-def test_an_older_cann(tmp_path):
+def test_an_older_cann(stand_in_folder, tmp_path):
     code = """
 import mindiesd, pytest, torch
 from mindiesd.testing.attention_case import AttentionCase
@@ -44,11 +49,24 @@ with pytest.raises(RuntimeError, match=r"aclnnBlockSparseAttentionGetWorkspaceSi
     torch.ops.mindiesd.block_sparse_attention(**mask)
 assert torch.ops.mindiesd.rainfusionattention(**tables)[0].isfinite().all()
 
-# That release also lacks the RMS types of aclnnNormRopeConcat.
+# It has no backward kernel either.
+leaves = {name: tables[name].requires_grad_() for name in ("query", "key", "value")}
+torch.ops.mindiesd.rainfusionattention(**tables)[0].sum().backward()
+assert all(x.grad.isfinite().all() for x in leaves.values())
+
+# It accepts the RMS types of aclnnNormRopeConcat, and fails at their launch.
 from mindiesd.testing.rotary import RECORDS
 from tests.helpers import check_against_reference
-check_against_reference(RECORDS[1], RECORDS[1].samples[1].make(torch.float16), "npu")
-cann.Controls().assert_no_leaks()
+controls, arguments = cann.Controls(), RECORDS[1].samples[1].make(torch.float16)
+controls.pretend_to_capture(True)
+with host_aten.counting() as ledger:
+    torch.ops.mindiesd.norm_rope_concat(**to_device(arguments, "npu"))
+assert ledger.waits == sum(map(torch.is_tensor, arguments.values())), "finding that out must not wait under capture"
+controls.pretend_to_capture(False)
+check_against_reference(RECORDS[1], arguments, "npu")
+assert torch.ops.mindiesd.fast_gelu(torch.zeros(1).npu()).item() == 0, "the queue must still work"
+controls.assert_no_leaks()
 """
-    result = run_python(code, env=cann.environment(cann.build(tmp_path, "-DOLD_CANN")), cwd=ROOT)
+    environment = cann.environment(cann.as_cann_8_5(stand_in_folder, tmp_path), STAND_IN_CANN="8.5")
+    result = run_python(code, env=environment, cwd=ROOT)
     assert "composing norm_rope_concat from other operators" in result.stderr

@@ -1,0 +1,195 @@
+"""Records of the calls that the operators' own samples do not reach: dense and sparse attention, and their gradients.
+
+A route has no operator. `wrapper` runs it.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import layers
+from . import attention, laser, rotary
+from .attention_case import AttentionCase
+from .record import COMPOSED, Arguments, Draw, Record, Sample, sample
+
+# A gradient is rounded at more places than a result, so a route may have this many times an operator's error.
+SLACK = 3
+_OPERANDS = ("query", "key", "value")
+
+
+def _route(
+    name: str, call: Any, reference: Any, samples: dict[str, Callable[[Draw], Arguments]], **more: Any
+) -> Record:
+    return Record(
+        name, (), reference, tuple(itertools.starmap(sample, samples.items())), (), call, "", "", COMPOSED, None, **more
+    )
+
+
+def _with_gradients(function: Callable[..., Any], **arguments: Any) -> tuple[Tensor, ...]:
+    """The results in the query's dtype, and then the operands' gradients."""
+    leaves = {name: arguments[name].detach().requires_grad_() for name in _OPERANDS}
+    with torch.enable_grad():
+        results = [x.to(arguments["query"].dtype) for x in function(**arguments | leaves)]
+        draw = Draw(torch.bfloat16)
+        upstream = [draw(*x.shape).to(x.dtype).to(x.device) for x in results]
+        found = torch.autograd.grad(results, list(leaves.values()), upstream)
+    return tuple(x.detach().contiguous() for x in (*results, *found))
+
+
+def _reference(formula: Callable[..., Any]) -> Callable[[Arguments, torch.dtype], tuple[Tensor, ...]]:
+    return lambda a, dtype: formula(**a | {name: a[name].to(dtype) for name in _OPERANDS})
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | float = 0) -> tuple[Tensor]:
+    """BSND. The weights are rounded to the operands' dtype, as in fused kernels."""
+    wide = torch.promote_types(query.dtype, torch.float32)
+    q, k, v = (x.transpose(1, 2).repeat_interleave(query.shape[2] // x.shape[2], 1) for x in (query, key, value))
+    scores = ((q @ k.mT).to(wide) * q.shape[3] ** -0.5 + bias).to(wide)
+    is_blind = scores.amax(3, keepdim=True) == -torch.inf
+    weights = scores.masked_fill(is_blind, 0).softmax(3).masked_fill(is_blind, 0).to(q.dtype)
+    return ((weights @ v).transpose(1, 2),)
+
+
+def _dense(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, causal: bool = False) -> Any:
+    bias = torch.ones(query.shape[1], key.shape[1]).tril(0 if causal else key.shape[1]).log()
+    if attn_mask is not None:
+        bias = bias + (attn_mask if attn_mask.is_floating_point() else attn_mask.float().log())
+    return _attend(query, key, value, bias)
+
+
+def _operands(draw: Draw, queries: int = 70, keys: int = 150, batch: int = 2) -> Arguments:
+    return {"query": draw(batch, queries, 4, 32), "key": draw(batch, keys, 2, 32), "value": draw(batch, keys, 2, 32)}
+
+
+def _bias(draw: Draw, *shape: int) -> Tensor:
+    return draw(*shape).masked_fill(draw(*shape) > 0.5, -torch.inf)
+
+
+_DENSE: dict[str, Callable[[Draw], Arguments]] = {
+    "plain": _operands,
+    "heads_first": lambda d: {n: x.transpose(1, 2).contiguous().transpose(1, 2) for n, x in _operands(d).items()},
+    "causal": lambda d: _operands(d) | {"causal": True},
+    "left_padding": lambda d: _operands(d, 20, 1100, 1) | {"attn_mask": torch.arange(1100) > 1050},
+    "additive_padding": lambda d: _operands(d, 1100, 30) | {"attn_mask": _bias(d, 2, 1, 1, 30)},
+    "mask": lambda d: _operands(d) | {"attn_mask": (d(4, 70, 150) > 0) & (d(70, 1) > -1)},
+    "shared_bias": lambda d: _operands(d) | {"attn_mask": _bias(d, 70, 150)},
+    "causal_bias_by_head": lambda d: _operands(d) | {"attn_mask": _bias(d, 2, 4, 70, 150), "causal": True},
+}
+
+
+def _packed(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[list[int], list[int]], causal: bool) -> Any:
+    rows, columns = ([stop - start for start, stop in itertools.pairwise(each)] for each in offsets)
+    blocks = (torch.ones(a, b).tril(b - a if causal else b) for a, b in zip(rows, columns, strict=True))
+    return (_attend(query[None], key[None], value[None], torch.block_diag(*blocks).log())[0][0],)
+
+
+def _varlen(query: Tensor, key: Tensor, value: Tensor, offsets: tuple[list[int], list[int]], causal: bool) -> Any:
+    return (layers.attention_forward_varlen(query, key, value, *offsets, causal=causal),)
+
+
+def _packed_sample(q_offsets: list[int], causal: bool, draw: Draw) -> Arguments:
+    operands = {name: x[0] for name, x in _operands(draw).items()}
+    return operands | {"offsets": (q_offsets, [0, 20, 27, 150]), "causal": causal}
+
+
+def _sparse_sample(draw: Draw, **settings: Any) -> Arguments:
+    """The 64 keys of each window are equal, so their means lose nothing and the result is that of dense attention."""
+    query, value = draw(2, 1, 9 * 64, 2, 64)
+    key = draw(1, 9, 1, 2, 64).expand(-1, -1, 64, -1, -1).flatten(1, 2)
+    return {"query": query, "key": key, "value": value, "latent_shape_q": (9, 8, 8), "sparsity": 0.6} | settings
+
+
+def _dominated_sample(draw: Draw) -> Arguments:
+    """Each query all but ignores the other blocks, so dropping them loses nothing."""
+    arguments = _sparse_sample(draw, sparse_type="rf_v2", protect_first_frame=False)
+    own_block = 20 * torch.eye(64, dtype=draw.dtype)[torch.arange(9 * 64) // 128, None]
+    return arguments | {name: arguments[name] / 8 + own_block for name in ("query", "key")}
+
+
+def _sparse(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tensor:
+    return layers.sparse_attention(query, key, value, input_layout="BSND", **settings)
+
+
+def _gradient_sample(case: AttentionCase, flag: int, draw: Draw) -> Arguments:
+    return case.with_mask(draw.dtype) | {"softmax_lse_flag": flag}
+
+
+def _block_sparse(function: Callable[[Arguments], Any], **arguments: Any) -> Any:
+    return function(arguments)[: 1 + arguments["softmax_lse_flag"]]
+
+
+_GRADIENT_CASES = {
+    "packed": (AttentionCase(q_lens=(130, 40), kv_lens=(200, 129), head_size=128), 0),
+    "grouped_with_unused_blocks": (AttentionCase(heads=2, kv_heads=1, density=0.3), 0),
+    "log_sum_exp": (AttentionCase(q_lens=(150,), kv_lens=(140,), layout="BNSD", density=1), 1),
+}
+
+
+def _one_row(shape: tuple[int, ...], mode: int, dtype: torch.dtype) -> Arguments:
+    draw, row = Draw(dtype), (1,) * (len(shape) - 1) + shape[-1:]
+    return {"query": draw(*shape), "key": draw(*row), "value": draw(*row), "mode": mode}
+
+
+ROUTES = (
+    _route(
+        "attention_forward",
+        partial(_with_gradients, lambda **a: (layers.attention_forward(**a),)),
+        _reference(partial(_with_gradients, _dense)),
+        _DENSE,
+    ),
+    _route(
+        "attention_forward_varlen",
+        partial(_with_gradients, _varlen),
+        _reference(partial(_with_gradients, _packed)),
+        {
+            "plain": partial(_packed_sample, [0, 30, 30, 70], False),
+            "causal": partial(_packed_sample, [0, 15, 15, 70], True),
+            "causal_with_blind_rows": partial(_packed_sample, [0, 30, 35, 70], True),
+        },
+    ),
+    _route(
+        "sparse_attention",
+        _sparse,
+        _reference(lambda query, key, value, **_: _attend(query, key, value)),
+        {
+            "rf_v2": _dominated_sample,
+            "compensated": partial(_sparse_sample, sparse_type="rf_v2", compensate=True),
+            "clustered": partial(_sparse_sample, sparse_type="clustered"),
+        },
+        npu_takes_float32=False,
+    ),
+    _route(
+        "block_sparse_gradients",
+        partial(_with_gradients, partial(_block_sparse, lambda a: torch.ops.mindiesd.block_sparse_attention(**a))),
+        _reference(
+            partial(
+                _with_gradients, partial(_block_sparse, lambda a: attention.BLOCK_SPARSE.reference(a, a["query"].dtype))
+            )
+        ),
+        {name: partial(_gradient_sample, *settings) for name, settings in _GRADIENT_CASES.items()},
+        npu_takes_float32=False,
+    ),
+    dataclasses.replace(
+        laser.RECORDS[0],
+        name="la_gradients",
+        operators=(),
+        wrapper=partial(_with_gradients, torch.ops.mindiesd.la),
+        reference=_reference(partial(_with_gradients, lambda **a: laser.RECORDS[0].reference(a, a["query"].dtype))),
+    ),
+    dataclasses.replace(
+        rotary.RECORDS[0],
+        name="rope_with_one_row",
+        operators=(),
+        wrapper=torch.ops.mindiesd.rope,
+        samples=(
+            Sample("half", partial(_one_row, (2, 3, 4, 64), 0)),
+            Sample("interleaved", partial(_one_row, (2, 3, 4, 64), 1)),
+            Sample("packed", partial(_one_row, (5, 3, 64), 0)),
+        ),
+    ),
+)
