@@ -12,6 +12,7 @@ from rich.table import Table
 from ..testing import RECORDS, Record
 from ..testing.accuracy import Accuracy, judge
 from ..testing.record import NPU_REFUSAL, Sample
+from ..testing.routes import ROUTES, SLACK
 from ..utils.log import printable
 from . import options, saved
 from .environment import describe
@@ -40,7 +41,10 @@ class _Checker:
         """None if the call is rightly refused."""
         is_refused = record.is_refused(sample, DTYPES[dtype], self.device.type)
         try:
-            return judge(record, sample.make(DTYPES[dtype]), self.device)
+            if record.operators:
+                return judge(record, sample.make(DTYPES[dtype]), self.device)
+            accuracy = judge(record, sample.make(DTYPES[dtype]), self.device, record.wrapper)
+            return accuracy._replace(allowed=SLACK * accuracy.allowed)
         except RuntimeError as error:
             if is_refused and re.search(NPU_REFUSAL, str(error)):
                 return None
@@ -94,7 +98,7 @@ def _summary(value: Any) -> str:
 
 
 def _show(report: saved.Document) -> None:
-    console, rows, failures = options.plain_console(), report["results"], report["failures"]
+    console, rows, failures = options.plain_console(), report["results"] + report["routes"], report["failures"]
     table = Table(
         "operator", "dtype", "passed", "error", "PyTorch", "allowed", "result", box=None, padding=(0, 1, 0, 0)
     )
@@ -133,8 +137,11 @@ def check(
     as_json: options.AsJson = False,
 ) -> None:
     """Compare operators with a float64 reference. Exits 0 if all pass, 1 if any fails, 2 if nothing could be run."""
-    by_name = {record.name: record for record in RECORDS}
-    records = [by_name[name] for name in options.choose(names, file)]
+    by_name, routes = {record.name: record for record in (*RECORDS, *ROUTES)}, [route.name for route in ROUTES]
+    chosen_names = options.choose(names, file, routes)
+    if all(record.name in chosen_names for record in RECORDS):
+        chosen_names = list(dict.fromkeys([*chosen_names, *routes]))
+    records = [by_name[name] for name in chosen_names]
     target, dtypes = options.choose_device(device), options.choose_dtypes(dtype, list(DTYPES))
     work = [
         (r, chosen, d)
@@ -155,7 +162,9 @@ def check(
         for record, samples, dtype_name in work:
             progress.update(task, description=f"{record.name} {dtype_name}", completed=len(rows), refresh=True)
             rows.append(checker.check(record, samples, dtype_name))
-    report = saved.document("check", target.type, environment, rows, checker.failures)
+    of_operators = [row for row in rows if row["operator"] not in routes]
+    report = saved.document("check", target.type, environment, of_operators, checker.failures)
+    report["routes"] = [row for row in rows if row["operator"] in routes]
     report["warnings"] = list(dict.fromkeys(str(warning.message).split(" (Triggered")[0] for warning in caught))
     broken = {row["operator"] for row in rows if row["status"] == "failed"}
     rest = dict.fromkeys(

@@ -6,8 +6,10 @@ import pytest
 import torch
 from rich.console import Console
 
+from mindiesd import layers
 from mindiesd.testing import RECORDS, accuracy
 from mindiesd.testing.record import find_operator
+from mindiesd.testing.routes import ROUTES
 
 from .. import cann
 from ..helpers import ROOT, run_python
@@ -29,8 +31,23 @@ def test_every_operator_passes(mindiesd, device):
     report = mindiesd("check", "--device", device, "--dtype", "bf16", "--json")
     assert [row["operator"] for row in report["results"]] == [record.name for record in RECORDS]
     assert all(row["status"] == "ok" and row["error"] <= row["allowed"] for row in report["results"])
+    assert [(row["operator"], row["status"]) for row in report["routes"]] == [(route.name, "ok") for route in ROUTES]
     assert 0 < report["results"][0]["plain_error"] < 2**-6
     assert (report["results"][0]["refused"] > 0) == (device == "npu")
+
+
+def test_the_routes_pass_in_the_other_dtypes(mindiesd):
+    report = mindiesd(
+        "check", *(route.name for route in ROUTES), "--device", "cpu", "--dtype", "fp16", "--dtype", "fp32", "--json"
+    )
+    assert (report["results"], len(report["routes"])) == ([], 2 * len(ROUTES))
+
+
+def test_a_wrong_gradient_fails_its_route(mindiesd, monkeypatch):
+    right = layers.attention_forward
+    monkeypatch.setattr(layers, "attention_forward", lambda key, **rest: right(key=key.lerp(key.detach(), 0.1), **rest))
+    output = mindiesd("check", "attention_forward", "--device", "cpu", "--dtype", "fp16", "--sample", "causal", code=1)
+    assert "reproduce: mindiesd check attention_forward --device cpu --dtype float16 --sample causal" in output
 
 
 def test_a_failure_prints_the_command_that_reproduces_it(mindiesd, broken_rms_norm):
