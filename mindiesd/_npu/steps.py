@@ -18,6 +18,7 @@ from ..ops.means import group_sizes, sums_of
 from ..ops.reorder import reorder
 from ..ops.tables import count_blocks, pieces
 from . import flash
+from .clusters import cluster_tokens
 
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
@@ -108,5 +109,5 @@ def _in_its_own_dtypes(step: Callable[..., Any], *arguments: Any) -> Any:
         return step(*arguments)
 
 
-for _step in (reorder_and_pool, pool_groups, merge_means):
+for _step in (reorder_and_pool, pool_groups, merge_means, cluster_tokens):
     _library.impl(_step.__name__, functools.partial(_in_its_own_dtypes, _step), "PrivateUse1")

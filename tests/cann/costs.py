@@ -30,6 +30,8 @@ def runs_on_aicpu(name, args, kwargs):
         return not dtype.is_floating_point
     if os.environ.get("STAND_IN_CHIP", "").startswith("Ascend950"):
         return False
+    if name in ("__rshift", "__irshift", "bitwise_right_shift"):
+        return True
     if name == "scatter":
         return dtype in (torch.bool, torch.int64)
     rounds = name == "floor_divide" or (name == "div" and kwargs.get("rounding_mode") == "floor")

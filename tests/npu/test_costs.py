@@ -56,7 +56,7 @@ BUDGETS = {
     "A packed batch of 21 segments": (packed, 1, 4.3),
     "`rf_v2`": (sparse(sparse_type="rf_v2"), 230, 18.5),
     "`rf_v2` with `compensate`": (sparse(sparse_type="rf_v2", compensate=True), 230, 37),
-    "`clustered`": (sparse(sparse_type="clustered"), 6200, 460),
+    "`clustered`": (sparse(sparse_type="clustered"), 3900, 250),
     "`rf_v2`, forward and backward": (trained(sparse(sparse_type="rf_v2")), 280, 43),
 }
 
@@ -136,6 +136,7 @@ class TestTheStandInNotices:
         numbers = torch.arange(4).npu()
         for call in (
             lambda: numbers // 2,
+            lambda: numbers >> 1,
             lambda: numbers.sort(),
             lambda: numbers.masked_fill(numbers > 1, 0),
             lambda: (numbers > 1).scatter_(0, numbers, True),

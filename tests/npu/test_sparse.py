@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mindiesd import sparse_attention
+from mindiesd._npu.clusters import LONG_SEQUENCE
 from mindiesd.ops import means
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention_case import AttentionCase
@@ -65,6 +66,21 @@ def test_the_spread_survives_a_large_common_offset():
     key = Draw(torch.bfloat16)(1, 2, 200, 16) / 4 + 8
     found = torch.ops.mindiesd_internal.pool_groups(key.npu(), key.npu(), 128, 32)[2]
     torch.testing.assert_close(found.cpu(), means.pool_groups(key, key, 128, 32)[2], rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_clusters_a_long_sequence_as_tightly_as_float32(dtype):
+    draw, tokens = Draw(torch.float32), LONG_SEQUENCE + 70
+    centres = draw(1, 2, 100, 8)[:, :, draw(tokens).argsort() % 100]
+    x, members = (300 * centres + 30 * draw(1, 2, tokens, 8) + 2000).to(dtype), torch.arange(6, tokens)
+    metric = 1e4 * torch.eye(8).expand(1, 2, -1, -1)
+
+    def spread(device):
+        order = torch.ops.mindiesd_internal.cluster_tokens(*(t.to(device) for t in (x, members, metric)), 128, 32).cpu()
+        assert (order.sort().values == members).all()
+        return x.float().take_along_dim(order[..., None], 2).unflatten(2, (-1, 32)).var(3).mean()
+
+    assert spread("npu") < 1.1 * spread("cpu") < 0.3 * x.float().var(2).mean()
 
 
 def test_the_950_gets_the_mask_as_it_is():
