@@ -155,6 +155,8 @@ def rain_fusion_attention_v3(
     check_operands(operands, head_axis=3 - token_axis)
     q, k, v = (x.transpose(token_axis, 2) for x in operands.values())
     check_scores([*q.shape[:3], k.shape[2]])
+    if isinstance(block_sparse_mask, Tensor):
+        check_elements({"block_sparse_mask": block_sparse_mask})
     if head_num is not None and head_num != q.shape[1]:
         raise ParametersInvalid(f"head_num must be query's head count, {q.shape[1]}, got {head_num}")
     block_q = as_int(block_size_q if sparse_size is None else sparse_size, "block_size_q", minimum=1)

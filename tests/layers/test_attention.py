@@ -98,6 +98,7 @@ def test_bad_arguments(change, message):
         {"cu_seqlens_q": [5, 15]},
         {"cu_seqlens_q": [0, 30, 20]},
         {"cu_seqlens_k": [0, 4, 24]},
+        {"cu_seqlens_k": torch.tensor(0).expand(2**40)},
         {"q": torch.zeros(2, 2)},
     ],
     ids=lambda change: next(iter(change)),
@@ -172,6 +173,12 @@ def test_an_absurd_size_is_refused_before_any_allocation(function, queries, keys
         function = functools.partial(attention_forward, attn_mask=torch.ones(1, dtype=torch.bool))
     with pytest.raises(ParametersInvalid, match=r"fewer than 2\^"):
         function(q, k, k)
+
+
+def test_an_absurd_block_mask_is_refused():
+    q, mask = torch.zeros(()).expand(1, 1, 2**20, 1), torch.ones((), dtype=torch.int8).expand(1, 1, 2**20, 2**20)
+    with pytest.raises(ParametersInvalid, match="block_sparse_mask must have fewer"):
+        rain_fusion_attention_v3(q, q, q, mask, block_size_q=1)
 
 
 def compiled(function, dynamic):

@@ -1,6 +1,7 @@
 """Dense attention within each segment of packed `[tokens, heads, head_size]` tensors."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .sdpa import attend_to_nothing, with_positive_scale
 
 Offsets = Sequence[int] | Tensor
 
+_MOST_OFFSETS = 2**24
 _ops = torch.ops.mindiesd_internal
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
@@ -41,6 +43,9 @@ def _as_tensor(offsets: Offsets, name: str) -> Tensor:
 
 
 def _lengths(offsets: Offsets, name: str, tokens: int) -> list[int]:
+    count = offsets.numel() if isinstance(offsets, Tensor) else operator.length_hint(offsets)
+    if count > _MOST_OFFSETS:
+        raise ParametersInvalid(f"{name} may have at most {_MOST_OFFSETS} entries, got {count}")
     bounds = as_ints(offsets.tolist() if isinstance(offsets, Tensor) else offsets, name)
     if len(bounds) < 2 or bounds[0] != 0 or bounds[-1] != tokens or sorted(bounds) != bounds:
         raise ParametersInvalid(f"{name} must rise from 0 to the {tokens} packed tokens, got {bounds}")
