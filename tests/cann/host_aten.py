@@ -162,6 +162,8 @@ def install():
             if not op.is_view and torch.Tag.inplace_view not in op.tags:
                 kernel = _matmul_backward if name == "matmul_backward" else functools.partial(_run, name, op)
                 library.impl(op, kernel, "PrivateUse1", allow_override=True)
+        # On the 950, torch_npu's own form of this calls CANN directly.
+        library.impl("softmax.int", torch.ops.aten.softmax.int.decompose, _AUTOGRAD.name, allow_override=True)
         # Moving a Conv3d asks for a private format. The stand-in keeps the plain one, as torch_npu does by default.
         own.impl("_npu_format_cast", lambda x, *_: x.clone(), "PrivateUse1", allow_override=True)
         # torch_npu's own SDPA decides between these and the path that builds every score.
