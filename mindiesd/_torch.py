@@ -57,6 +57,7 @@ PRIVATE_NAMES = {
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
     "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "eval_frame": "torch._C:_dynamo.eval_frame",
     "functorch_config": "torch._functorch.config",
     "inductor_mode_options": "torch._inductor:list_mode_options",
     "is_match": "torch._inductor.pattern_matcher:is_match",
@@ -102,6 +103,14 @@ def call_with_undone_effects(function: Callable[..., Any], *args: Any) -> Any:
     from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 
     return _disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+
+
+def compiles_only_inline(function: _Function) -> _Function:
+    """torch.compile traces it within a caller, but does not take it up by itself after a graph break."""
+    frames = __getattr__("eval_frame")
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def compiler_is_loaded() -> bool:

@@ -9,8 +9,12 @@ import torch
 import torch.distributed as dist
 
 SECONDS = 120  # only a hang gets this far
-# Imported once for all ranks. assert_close would otherwise load the second in each.
-PRELOADED = ["tests.integrations.ulysses_cases", "torch.distributed.tensor"]
+# Imported once for all ranks. assert_close would otherwise load the last in each.
+PRELOADED = [
+    "tests.integrations.ulysses_cases",
+    "tests.integrations.context_parallel_cases",
+    "torch.distributed.tensor",
+]
 
 
 def _serve(rank, size, store, pipe):

@@ -5,7 +5,7 @@ import pytest
 from . import context_parallel_cases as cases
 from .ranks import Ranks
 
-pytestmark = pytest.mark.xdist_group("context_parallel")  # they share the processes
+pytestmark = pytest.mark.xdist_group("ulysses")  # they share the process that the ranks are forked from
 
 
 @pytest.fixture(scope="module")

@@ -64,6 +64,17 @@ def test_a_plan_from_end_to_end(tmp_path, capsys):
     assert list(line.get_xdata()) == [x.sparsity[0] or 0 for x in plan.layers] and (tmp_path / "plan.png").exists()
 
 
+def test_on_each_device_with_padding(device):
+    model, mask = Calls(), (torch.arange(600) < 512)[None].to(device)
+    inputs = [x[:1].to(device, torch.float16) for x in operands(600)]
+    plan = calibrate(model, lambda: model(*inputs, mask), 5.0, min_tokens=0, dense_layers=())
+    with sparsify(model, plan=plan, measure=True) as sparse:
+        result = model(*inputs, mask)
+    error = relative_error(*(x[:, :, :512].float().cpu() for x in (result, model(*inputs, mask))))
+    assert sparse.report().layers[0].error == pytest.approx(error, rel=0.1)
+    assert plan.layers[0].error == pytest.approx(error, rel=0.1)
+
+
 def test_ranges_of_steps_get_their_own_sparsity():
     model, (q, k, v) = Calls(), operands()
 

@@ -184,6 +184,17 @@ def test_the_report():
     assert str(sparse.report()).splitlines()[1].split()[:5] == ["Calls", "256", "2", "1", "50.0%"]
 
 
+def test_the_report_survives_function_transforms():
+    def loss(x):
+        return model(x, attn_mask=torch.ones(1, TOKENS, dtype=torch.bool)).square().sum()
+
+    model, x = Toy((1.0,)), tokens()
+    with sparsify(model, 0.75, **SMALL) as sparse, torch.enable_grad():
+        each = torch.vmap(torch.func.grad(loss))(x[:, None])
+        assert_close(each[:, 0], torch.autograd.grad(loss(x.requires_grad_()), x)[0])
+    assert sparse.report().layers[0].kept == 0.25
+
+
 def test_names_stay_text_in_the_table():
     model = nn.Sequential()
     model.add_module("[bold]:smile:", Toy((1.0,)))

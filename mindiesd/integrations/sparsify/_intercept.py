@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ..._arguments import autocast_operands
 from ..._torch import (
     compiler_is_loaded,
+    compiles_only_inline,
     function_modes,
     pop_function_mode,
     push_function_mode,
@@ -42,6 +43,7 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@compiles_only_inline
 def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
     """After a graph break, torch.compile would take up each function that the uncompiled code calls."""
     return torch.compiler.disable(function) if compiler_is_loaded() else function
@@ -73,6 +75,7 @@ class Interceptor(TorchFunctionMode):
         finally:
             _set_modes(stack)
 
+    @compiles_only_inline
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch import current_autograd_node, version_of
+from ..._torch import current_autograd_node, has_storage, version_of
 from ...ops.tables import count_blocks
 from ...sparse import Request, attend_sparsely
 from ...utils import ModelExecError
@@ -22,6 +22,8 @@ from ._steps import UNKNOWN, Step
 
 if TYPE_CHECKING:
     from ._denoiser import Denoiser
+
+_PLANNED = "the plan"
 
 
 class Call(NamedTuple):
@@ -80,14 +82,14 @@ class Layer(Ticketed):
         if self.is_listed_dense or self.denoiser.has_dense_index(self):
             return "dense_layers"
         if not any(sparsity is not None for sparsity in self.sparsities):
-            return "the plan"
+            return _PLANNED
         if step.is_among(*self.denoiser.settings.dense_steps):
             return DENSE_STEP
         if step.total == UNKNOWN:
             sparsity = min(self.sparsities, key=lambda sparsity: -1 if sparsity is None else sparsity)
         else:
             sparsity = self.sparsities[step.number * len(self.sparsities) // step.total]
-        return "the plan" if sparsity is None else sparsity
+        return _PLANNED if sparsity is None else sparsity
 
     def attend(self, attention: Attention, route: str, call: Call, ranks: int, counts: bool = True) -> Tensor:
         """For a call that has no obstacle. Gradient checkpointing repeats calls, which are not counted again."""
@@ -96,7 +98,7 @@ class Layer(Ticketed):
         q = attention.query
         is_short = q.shape[2] < settings.min_tokens or not q.numel()
         sparsity = f"fewer tokens than min_tokens={settings.min_tokens}" if is_short else self.sparsity_at(call.step)
-        if sparsity == DENSE_STEP:
+        if sparsity in (DENSE_STEP, _PLANNED) and any(self.sparsities):
             self._rehearse(attention, call, ranks)
         pieces = sparsity if isinstance(sparsity, str) else self._cut(attention, call, ranks)
         if isinstance(pieces, str) or isinstance(sparsity, str):
@@ -128,7 +130,7 @@ class Layer(Ticketed):
 
     def _cut(self, attention: Attention, call: Call, ranks: int) -> list[Piece] | str:
         mask = attention.attn_mask
-        if mask is None or call.cuts is None:
+        if mask is None or call.cuts is None or not has_storage(mask):
             return cut(attention, call.layout, ranks, self.denoiser.settings)
         identity = (mask.device, mask.data_ptr(), mask.dtype, mask.shape, mask.stride(), version_of(mask), ranks)
         if identity not in call.cuts:

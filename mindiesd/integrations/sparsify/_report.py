@@ -60,6 +60,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
+def _outside_transforms(number: Tensor) -> Tensor:
+    """A tensor of torch.vmap's must not outlive it, so the mean of what it stands for is kept."""
+    plain = torch.func.debug_unwrap(number)
+    return plain.float().mean().to(plain.dtype) if plain.dim() else plain
+
+
 class _Sum:
     """Of tensors, each left on its device until the total is read."""
 
@@ -98,9 +104,9 @@ class Tally:
             self._count(tokens, pairs)
             self.sparse_calls += 1
             for kept, squares in pieces:
-                self.sparse_pairs.add(kept)
+                self.sparse_pairs.add(_outside_transforms(kept))
                 if squares is not None:
-                    self.squares.add(squares)
+                    self.squares.add(torch.stack([_outside_transforms(x) for x in squares]))
 
     def read(self, name: str, measured: bool) -> LayerReport:
         with LOCK:
