@@ -8,6 +8,8 @@
 #include <limits>
 #include <numeric>
 
+#include "ops/limits.h"
+
 namespace mindiesd {
 namespace {
 
@@ -15,6 +17,7 @@ void check_operand(const at::Tensor& tensor, const char* name, const at::Tensor&
   CHECK_ARGUMENT(tensor.dim() == static_cast<int64_t>(layout.size()), name, " must have ", layout.size(),
                  " dimensions in the ", layout, " layout, got shape ", tensor.sizes());
   check_alike(tensor, name, query, "query");
+  check_elements(tensor.sym_sizes(), name);
 }
 
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

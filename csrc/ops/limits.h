@@ -1,4 +1,4 @@
-// The size limit of the fused layers and the matrix products.
+// The size limit of the operators' tensors.
 #pragma once
 
 #include "ops/check.h"

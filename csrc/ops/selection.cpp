@@ -12,6 +12,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "ops/interrupt.h"
+
 namespace mindiesd {
 namespace {
 
@@ -22,6 +24,12 @@ void check_table(const at::Tensor& table, const char* name, int64_t rank, const 
   CHECK_ARGUMENT(table.dim() == rank && table.size(0) == call.table_rows && table.size(1) == call.q_heads, name,
                  " must have shape [", call.table_rows, ", ", call.q_heads, rank == 3 ? ", width]" : "]",
                  " (query blocks of all samples, query heads), got ", table.sizes());
+}
+
+void check_pairs(at::IntArrayRef shape, const char* name) {
+  double pairs = 1;  // cannot overflow
+  for (const int64_t size : shape) pairs *= size;
+  CHECK_ARGUMENT(pairs <= kMaxPairs, name, " may describe at most 2^32 pairs of blocks, got shape ", shape);
 }
 
 bool index_checks_requested() {
@@ -61,11 +69,13 @@ void check_table_values(const Attention& call, const BlockTables::Lists& tables)
 // large as either form. An accelerator gets fewer pieces, since it pays for each launch.
 template <typename Convert>
 void in_pieces(const at::Tensor& rows, Convert convert) {
-  const int64_t entries_per_piece = int64_t{1} << (rows.is_cpu() ? 14 : 20), count = rows.size(2);
   if (rows.numel() == 0) return;
-  const int64_t step = ceil_div(count, std::min<int64_t>(32, ceil_div(rows.numel(), entries_per_piece)));
+  const int64_t pieces =
+      rows.is_cpu() ? ceil_div(rows.numel(), 1 << 14) : std::min<int64_t>(32, ceil_div(rows.numel(), 1 << 20));
+  const int64_t count = rows.size(2), step = ceil_div(count, pieces);
   for (int64_t first = 0; first < count; first += step) {
     convert([&](const at::Tensor& view) { return view.narrow(2, first, std::min(step, count - first)); });
+    if (rows.is_cpu()) run_signal_handlers_if_due();
   }
 }
 
@@ -114,6 +124,7 @@ at::Tensor blocks_of(const SampleRun& run, const at::Tensor& mask) {
 BlockTables BlockTables::of_lists(const Attention& call, const at::Tensor& indices, const at::Tensor& counts) {
   check_table(indices, "select_idx", 3, call);
   check_table(counts, "select_num_idx", 2, call);
+  check_pairs(indices.sizes(), "select_idx");
   BlockTables tables(call);
   tables.lists_ = {indices, counts};
   if (call.query.is_cpu() || index_checks_requested()) check_table_values(call, tables.lists_);
@@ -132,6 +143,7 @@ BlockTables BlockTables::of_mask(const Attention& call, const OptionalTensor& gi
                  " (samples, query heads, query blocks, key blocks), got ", mask.sizes());
   CHECK_ARGUMENT(shape[3] <= kMaxMaskColumns, "block_sparse_mask may have at most ", kMaxMaskColumns,
                  " key blocks, got ", shape[3]);
+  check_pairs(shape, "block_sparse_mask");
   tables.mask_ = mask.scalar_type() == at::kBool ? mask : mask.ne(0);
   return tables;
 }
@@ -168,6 +180,7 @@ BlockTables::Lists BlockTables::lists() const {
 at::Tensor BlockTables::mask() const {
   if (mask_.defined()) return mask_;
   auto shape = call_.mask_shape();
+  check_pairs(shape, "the selection, as a mask,");
   if (!lists_.indices.defined()) return at::ones(shape, call_.query.options().dtype(at::kBool));
   // The extra column receives every unused or invalid entry. The NPU scatters into int8 on its vector cores.
   const int64_t spare = shape[3]++;

@@ -5,7 +5,8 @@
 
 namespace mindiesd {
 
-// Its key blocks are sorted as float32 numbers.
+constexpr int64_t kMaxPairs = int64_t{1} << 32;  // of blocks, over all samples and heads
+// A mask's key blocks are sorted as float32 numbers.
 constexpr int64_t kMaxMaskColumns = int64_t{1} << 24;
 
 // A checked selection. It keeps the form that it came in, and a device asks for the one that it needs. Conversions

@@ -81,4 +81,4 @@ def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
 
 
 register_step("attend", None, empty_result, _backward, saves_outputs=True)
-register_step("run_signal_handlers", lambda: None, lambda: None)  # see csrc/cpu/tasks.h
+register_step("run_signal_handlers", lambda: None, lambda: None)  # see csrc/ops/interrupt.h

@@ -13,7 +13,7 @@ from . import clustered, rainfusion
 from .request import Plan, Request, Selection
 
 # Ten times the tokens of Wan at 720p, with its 40 heads, make about 2^30 pairs of blocks.
-MAX_BLOCKS, MAX_PAIRS, MAX_ELEMENTS = 2**20, 2**34, 2**36
+MAX_BLOCKS, MAX_PAIRS, MAX_ELEMENTS = 2**20, 2**32, 2**34 - 1
 MAX_HEAD_SIZE = 256
 
 
@@ -44,7 +44,7 @@ def _check_limits(q: Tensor, k: Tensor, request: Request) -> None:
             MAX_PAIRS,
         ),
     ):
-        if found > most:
+        if isinstance(found, int) and found > most:  # a guard would make torch.export refuse an unbounded axis
             raise ParametersInvalid(f"{what} may be at most {most} for sparse attention, got {found}")
 
 

@@ -21,7 +21,10 @@ from .test_interpreted import as_on_cuda
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have less than sm_80, and use its tiles
 
 
-@pytest.fixture(params=[80, 90], ids=["sm_80", "sm_90"])
+both = pytest.mark.parametrize("compiled", [80, 90], indirect=True)
+
+
+@pytest.fixture
 def compiled(request, monkeypatch):
     """Turns each launch into a compilation, and collects the results."""
     target, kernels = GPUTarget("cuda", request.param, 32), []
@@ -40,8 +43,12 @@ def compiled(request, monkeypatch):
     return kernels
 
 
+# The largest heads have the same tiles on both, and sm_80 has less shared memory.
+HEADS = [(80, torch.bfloat16, 128), (90, torch.bfloat16, 128), (80, torch.float32, 256)]
+
+
 @pytest.mark.parametrize(
-    ("dtype", "size"), [(torch.bfloat16, 128), (torch.float16, 256), (torch.float32, 256)], ids=str
+    ("compiled", "dtype", "size"), [*HEADS, (90, torch.float16, 256)], ids=str, indirect=["compiled"]
 )
 def test_triton_attention(dtype, size, compiled):
     as_on_cuda("mindiesd::rainfusionattention")(**AttentionCase(head_size=size).with_tables(dtype))
@@ -49,6 +56,7 @@ def test_triton_attention(dtype, size, compiled):
     assert dtype == torch.float32 or "mma" in kernel.asm["ptx"]
 
 
+@both
 def test_triton_rainfusion_steps(compiled):
     order, protected = torch.arange(256), torch.zeros(2, dtype=torch.bool)
     _, pooled = cuda_steps.reorder_and_pool(torch.zeros(1, 2, 256, 128).bfloat16(), order, order, 128)
@@ -56,7 +64,7 @@ def test_triton_rainfusion_steps(compiled):
     assert [bool(kernel.asm["cubin"]) for kernel in compiled] == [True, True]
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 256)], ids=str)
+@pytest.mark.parametrize(("compiled", "dtype", "size"), HEADS, ids=str, indirect=["compiled"])
 def test_triton_compensation(dtype, size, compiled):
     x, kept = torch.zeros(1, 2, 256, size, dtype=dtype), torch.zeros(1, 2, 2, 2, dtype=torch.bool)
     *pooled, _ = cuda_steps.pool_groups(x, x, 128, 32)
@@ -67,6 +75,7 @@ def test_triton_compensation(dtype, size, compiled):
     assert dtype == torch.float32 or "mma" in compiled[1].asm["ptx"]
 
 
+@both
 def test_triton_clustering(compiled):
     x, metric = torch.zeros(1, 1, 2048, 128).bfloat16(), torch.zeros(1, 1, 128, 128)
     cuda_steps.cluster_tokens(x, torch.arange(2048), metric, 1024, 1024)
@@ -90,6 +99,7 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(tmp_path):
     run("g++", *flags, includes, *system, source / "hopper/binding.cpp")
 
 
+@both
 def test_triton_layers(compiled):
     x, table, row = torch.zeros(1, 3, 5120).bfloat16(), torch.zeros(1, 1, 5120), torch.zeros(5120)
     as_on_cuda("mindiesd::adaln_v2")(x=x, scale=table, shift=table, weight=row, bias=row)

@@ -98,8 +98,8 @@ class TestInterpreted:
     @pytest.mark.parametrize(
         ("options", "layout", "dtype"),
         [
-            (SMALL_BLOCKS | {"scale": -0.2}, "BSND", torch.float32),
-            ({"latent_shape_q": (1, 8, 18), "latent_shape_k": (1, 9, 240), "block_size": 160}, "BNSD", torch.float16),
+            (SMALL_BLOCKS | {"latent_shape_q": (2, 8, 9), "scale": -0.2}, "BSND", torch.float32),
+            ({"latent_shape_q": (1, 2, 9), "latent_shape_k": (1, 9, 240), "block_size": 1000}, "BNSD", torch.float16),
         ],
     )
     def test_compensation(self, options, layout, dtype, cuda_path):

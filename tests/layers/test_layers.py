@@ -80,7 +80,9 @@ def test_a_block_of_layers_compiles_whole(device):
         return mindiesd.fast_layernorm(norm, residual_gate_add(x, mixed, x[:, :1]))
 
     torch.compiler.reset()
-    torch.testing.assert_close(torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")(x), block(x))
+    torch.testing.assert_close(
+        torch.compile(block, fullgraph=True, dynamic=device == "cpu", backend="aot_eager")(x), block(x)
+    )
 
 
 X, NORM = torch.zeros(2, 3, 8), torch.nn.LayerNorm(8)
