@@ -88,7 +88,7 @@ const Schema kSteps[] = {
      "(Tensor grad_out, Tensor grad_lse, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor? "
      "blocks, "
      "Tensor? counts, SymInt[] block_shape, int[]? q_lens, int[]? kv_lens, float scale, bool asked_for_lse, "
-     "bool for_means_only=False) -> "
+     "bool has_means=False) -> "
      "(Tensor, Tensor, Tensor)"},
     // tables.py
     {"block_mask", "(Tensor? blocks, Tensor? counts, " + kBlockingArguments + ") -> Tensor"},

@@ -65,10 +65,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> summarise
   });
   const at::Tensor slope = at::zeros({samples, heads, dim, dim}, at::kFloat);
   for (const at::Tensor& share : shares.narrow(3, 0, dim).narrow(4, 0, dim).unbind(2)) slope.add_(share);
-  const double most = key.scalar_type() == at::kHalf ? double{std::numeric_limits<at::Half>::max()}
-                                                     : double{std::numeric_limits<at::BFloat16>::max()};
-  return {key_means, value_means, bias, variance,
-          slope.mul_(scale / free_keys).clamp_(-most, most).to(key.scalar_type())};
+  return {key_means, value_means, bias, variance, slope.mul_(scale / free_keys)};
 }
 
 }  // namespace

@@ -139,6 +139,12 @@ Attention check_attention(const AttentionArguments& given, const AttentionArgume
   return call;
 }
 
+at::Tensor in_dtype_of(const at::Tensor& query, const OptionalTensor& slope) {
+  if (!slope) return {};
+  const double most = std::numeric_limits<at::Half>::max();
+  return (query.scalar_type() == at::kHalf ? slope->clamp(-most, most) : *slope).to(query.scalar_type());
+}
+
 void check_means(const Attention& call) {
   const Means& means = call.means;
   if (!means) return;

@@ -76,6 +76,7 @@ struct AttentionArgumentNames {
 };
 
 Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names);
+at::Tensor in_dtype_of(const at::Tensor& query, const OptionalTensor& slope);  // without overflowing
 void check_means(const Attention& call);
 
 // Adds the call's means to a result over the blocks of `mask`, for devices whose attention kernel does not take them.

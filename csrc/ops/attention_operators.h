@@ -83,7 +83,8 @@ struct AttentionOperators {
                                       .scale = scale,
                                       .inner_precise = inner_precise},
                                      {"block", "query", "key", "key", "scale"});
-    call.means = {or_undefined(key_means), or_undefined(value_means), or_undefined(bias), or_undefined(slope), group};
+    call.means = {or_undefined(key_means), or_undefined(value_means), or_undefined(bias), in_dtype_of(query, slope),
+                  group};
     check_means(call);
     call.wants_lse = wants_lse || call.means;
     const auto [out, lse] = kAttend(call, BlockTables::of(call, blocks, counts));

@@ -51,18 +51,18 @@ def attend_backward(
     kv_lens: list[int] | None,
     scale: float,
     asked_for_lse: bool,
-    for_means_only: bool = False,
+    has_means: bool = False,
 ) -> tuple[Tensor, ...]:
-    """The forward pass left `lse` NaN unless it was asked for. With `for_means_only`, the loss cannot have used it."""
+    """The forward pass left `lse` NaN unless it was asked for or had means."""
     blocking = Blocking(query, key, block_shape, q_lens, kv_lens)
     if not _fits(blocking):
         tensors = grad_out, grad_lse, query, key, value, out, lse, blocks, counts
         with without_autocast():
-            return composed(*tensors, block_shape, q_lens, kv_lens, scale, asked_for_lse, always_has_lse=False)
+            return composed(*tensors, block_shape, q_lens, kv_lens, scale, asked_for_lse, has_means)
 
     mask, lengths = BlockTables(blocks, counts).mask(blocking), (_lengths(query, q_lens), _lengths(key, kv_lens))
     size, kv_heads, layout = query.shape[-1], key.shape[1], "TND" if query.dim() == 3 else "BNSD"
-    if not asked_for_lse:
+    if not (asked_for_lse or has_means):
         with without_autocast():
             lse = torch.ops.mindiesd.block_sparse_attention(
                 query, key, value, mask, block_shape, layout, layout, 1, scale, 0, *lengths, softmax_lse_flag=1
@@ -78,7 +78,7 @@ def attend_backward(
         return list(torch.ops.mindiesd_internal.attend_backward_cann(*operands, block_shape, *lengths, scale))
 
     found = launch(grad_out, value, out)
-    if asked_for_lse and not for_means_only:
+    if asked_for_lse:
         # The kernel has no input for this gradient. With values of zero, it finds the scores' gradient to be
         # weights * -(upstream . result), and the log-sum-exp's is weights * grad_lse.
         upstream = pad(grad_lse.to(out.dtype)[..., None], (0, _HEAD_SIZE - 1))

@@ -18,8 +18,8 @@ from ..ops.means import group_sizes, sums_of
 from ..ops.reorder import reorder
 from ..ops.tables import count_blocks, pieces
 from . import flash
-from .clusters import cluster_tokens
 
+_MOST_HALF = torch.finfo(torch.float16).max
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
@@ -100,6 +100,8 @@ def merge_means(
     if slope is not None:
         by_key_head = (len(query) * slope.shape[1], -1, query.shape[3])
         other.view(by_key_head).baddbmm_(query.reshape(by_key_head), slope.flatten(0, 1))
+        if out.dtype == torch.float16:
+            other.clamp_(-_MOST_HALF, _MOST_HALF)  # the slope may overshoot values near the end of the range
     out.lerp_(other, (other_lse - lse).sigmoid().to(out.dtype)[..., None])
     lse.copy_(torch.logaddexp(lse, other_lse))
 
@@ -109,5 +111,5 @@ def _in_its_own_dtypes(step: Callable[..., Any], *arguments: Any) -> Any:
         return step(*arguments)
 
 
-for _step in (reorder_and_pool, pool_groups, merge_means, cluster_tokens):
+for _step in (reorder_and_pool, pool_groups, merge_means):
     _library.impl(_step.__name__, functools.partial(_in_its_own_dtypes, _step), "PrivateUse1")

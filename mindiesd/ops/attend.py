@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import call_checked
 from . import attend_backward  # noqa: F401  (registers the operator)
 from ._registration import register_step
 from .means import GROUP, Means
@@ -29,10 +30,12 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Attends exactly to the blocks in `tables`, and through `means`, if given, to all the others. Tensors are BNSD.
 
-    Returns the result and its log-sum-exp, which a device may leave NaN unless `wants_lse` is set or there are means.
+    Returns the result and its log-sum-exp, which may be used only if `wants_lse` is set.
     """
     stand_ins = means or (None,) * len(Means._fields)
-    return _ops.attend(query, key, value, *tables, *stand_ins, block, GROUP, scale, inner_precise, wants_lse)
+    return call_checked(
+        _ops.attend.default, query, key, value, *tables, *stand_ins, block, GROUP, scale, inner_precise, wants_lse
+    )
 
 
 def empty_result(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -47,6 +50,7 @@ def attention_gradients(
     *,
     scale: float,
     asked_for_lse: bool,
+    has_means: bool = False,
 ) -> dict[str, Tensor | None]:
     """For any operator that has `query`, `key` and `value`, and saves its outputs."""
     if torch.is_grad_enabled():
@@ -64,6 +68,7 @@ def attention_gradients(
         kv_lens=blocking.kv_lens,
         scale=scale,
         asked_for_lse=asked_for_lse,
+        has_means=has_means,
     )
     return dict(zip(names, found, strict=True))
 
@@ -72,7 +77,9 @@ def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
     """The saved log-sum-exp covers the means too, so the two kinds of key can be differentiated apart."""
     tables, has_means = BlockTables(a["blocks"], a["counts"]), a["key_means"] is not None
     blocking = Blocking(a["query"], a["key"], (a["block"], a["block"]))
-    found = attention_gradients(a, grads, tables, blocking, scale=a["scale"], asked_for_lse=a["wants_lse"] or has_means)
+    found = attention_gradients(
+        a, grads, tables, blocking, scale=a["scale"], asked_for_lse=a["wants_lse"], has_means=has_means
+    )
     if has_means:
         names = ("query", "key", "blocks", "counts", *_MEANS, "block", "group", "scale")
         more, *of_means = _ops.means_backward(*grads, *a["outputs"], **{name: a[name] for name in names})

@@ -53,7 +53,7 @@ def _selected_keys(indices: Tensor, counts: Tensor, block: int, keys: int) -> It
 
 
 def _accumulate_sample(
-    queries: _Queries, keys: _Keys, lists: Sequence[Tensor], block_shape: Sequence[int], scale: float, has_lse: bool
+    queries: _Queries, keys: _Keys, lists: Sequence[Tensor], block_shape: Sequence[int], scale: float, has_means: bool
 ) -> None:
     (heads, tokens, size), (kv_heads, length, _), (block_q, block_kv) = queries.query.shape, keys.key.shape, block_shape
     firsts = (torch.arange(heads, dtype=torch.int32, device=keys.key.device) // (heads // kv_heads)).long() * length
@@ -70,7 +70,8 @@ def _accumulate_sample(
             rows = slice(start, min(start + _QUERIES_PER_STEP, stop))
             q, upstream = queries.query[:, rows].float(), queries.grad_out[:, rows].float()
             scores = (q @ k.mT).mul_(scale).masked_fill_(absent, -torch.inf)
-            weights = scores.sub_(queries.lse[:, rows, None]).exp_() if has_lse else scores.softmax(-1)
+            # Large scores round differently here than in the forward pass, so a whole row is normalised anew.
+            weights = scores.sub_(queries.lse[:, rows, None]).clamp_(max=0).exp_() if has_means else scores.softmax(-1)
             mean = (upstream * queries.out[:, rows]).sum(-1) - queries.grad_lse[:, rows]
             grad_scores = (upstream @ v.mT).sub_(mean[..., None]).mul_(weights).masked_fill_(absent, 0).mul_(scale)
             queries.grad[:, rows] = grad_scores @ k
@@ -95,10 +96,13 @@ def attend_backward(
     kv_lens: list[int] | None,
     scale: float,
     asked_for_lse: bool,
-    for_means_only: bool = False,
-    always_has_lse: bool = True,
+    has_means: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the query, the key and the value, from those of the forward pass's `out` and `lse`."""
+    """The gradients of the query, the key and the value, from those of the forward pass's `out` and `lse`.
+
+    With `has_means`, those two also cover keys that are not given here. Otherwise a device may have left `lse` NaN,
+    unless the caller `asked_for_lse`.
+    """
     grad_query, grad_key, grad_value = (x.new_zeros(x.shape) for x in (query, key, value))
     lists, row = BlockTables(blocks, counts).lists(Blocking(query, key, block_shape, q_lens, kv_lens)), 0
     by_query = map(_Queries._make, _samples((query, out, lse, grad_out, grad_lse, grad_query), q_lens))
@@ -107,7 +111,7 @@ def attend_backward(
         rows = slice(row, row := row + count_blocks(queries.query.shape[1], block_shape[0]))
         if queries.query.numel() and keys.key.numel():
             own = [table[rows] for table in lists]
-            _accumulate_sample(queries, keys, own, block_shape, scale, asked_for_lse or always_has_lse)
+            _accumulate_sample(queries, keys, own, block_shape, scale, has_means)
     return grad_query, grad_key, grad_value
 
 

@@ -2,7 +2,8 @@
 
 The tokens are halved again and again, first between blocks and then between the groups of a block. Where each cut
 falls depends only on the token count, so nothing waits for the device. 2-means on a sample chooses its direction.
-The CPU and CUDA have kernels that do the same.
+The CPU and CUDA have kernels that do the same. This form serves the NPU, where it is bound by memory and by launches.
+So long sequences stay in half precision, and all heads share the positions of a level.
 """
 
 import functools
@@ -18,6 +19,7 @@ from .tables import count_blocks
 
 SAMPLE_TOKENS, REFINEMENTS = 256, 6  # as in csrc/cpu/kernels/kernels.h
 MAX_TOKENS = 2**23  # the NPU sorts their positions as float32 numbers
+LONG_SEQUENCE = 4096  # below this, float32 costs little
 
 
 class Level(NamedTuple):
@@ -39,67 +41,92 @@ def levels(tokens: int, block: int, group: int) -> Iterator[Level]:
         yield from (Level(span, unit, units, 2 << depth) for depth in range((units - 1).bit_length()))
 
 
-def _bounds(level: Level, tokens: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each cut's tokens start, where it falls and where they stop, as columns."""
-    within = (
-        (torch.arange(level.parts + 1, device=device) * level.units) >> (level.parts.bit_length() - 1)
-    ) * level.unit
-    firsts = torch.arange(0, tokens, level.span, device=device)[:, None]
-    bounds = (firsts + within.clamp(max=level.span)).clamp(max=tokens).int()
-    return bounds[:, :-1:2].reshape(-1, 1), bounds[:, 1::2].reshape(-1, 1), bounds[:, 2::2].reshape(-1, 1)
+class _Cuts(NamedTuple):
+    """A level's positions in the current order, with a row for each cut."""
+
+    members: Tensor
+    sample: Tensor | None  # None if that is all the members
+    is_sampled: Tensor  # [cuts, 1, sample size]
+    is_padding: Tensor
+    second_half: Tensor  # the width for the places of the second half, and otherwise 0
+    targets: Tensor  # flat; the padding goes to one spare place
 
 
-def _rows(x: Tensor, tokens: Tensor) -> Tensor:
-    """`x[head, tokens[head]]` in float32, by one flat selection."""
-    firsts = torch.arange(0, x.shape[0] * x.shape[1], x.shape[1], device=x.device)
-    flat = tokens.flatten(1) + firsts[:, None]
-    return x.flatten(0, 1).index_select(0, flat.flatten()).float().view(*tokens.shape, x.shape[2])
+def _cuts_of(level: Level, tokens: int, device: torch.device) -> _Cuts:
+    # The NPU would divide int64 on AICPU. This quotient is exact in float32, because `parts` is a power of two.
+    product = torch.arange(level.parts + 1, device=device) * level.units
+    within = (((product - product % level.parts).float() / level.parts).long() * level.unit).clamp(max=level.span)
+    bounds = (torch.arange(0, tokens, level.span, device=device)[:, None] + within).clamp(max=tokens).int()
+    starts, middles, stops = (x.reshape(-1, 1) for x in (bounds[:, :-1:2], bounds[:, 1::2], bounds[:, 2::2]))
+    offsets, counts, sample = torch.arange(level.longest, dtype=torch.int32, device=device), stops - starts, None
+    if level.longest > SAMPLE_TOKENS:
+        odd, twice = 2 * offsets[:SAMPLE_TOKENS] + 1, 2 * counts.clamp(1, SAMPLE_TOKENS)
+        sample = (starts + odd * (counts // twice) + odd * (counts % twice) // twice).clamp(max=tokens - 1)
+    places, is_padding = starts + offsets, offsets >= counts
+    return _Cuts(
+        members=places.clamp(max=tokens - 1),
+        sample=sample,
+        is_sampled=(offsets[:SAMPLE_TOKENS] < counts)[:, None],
+        is_padding=is_padding,
+        second_half=(places >= middles) * float(level.longest),
+        targets=places.masked_fill(is_padding, tokens).flatten().long(),
+    )
 
 
-def _directions(sample: Tensor, real: Tensor, metric: Tensor) -> Tensor:
-    """For `[heads, cuts, n, size]` samples, which are overwritten. `real` marks the tokens that are not padding."""
-    sample *= real
-    sample.sub_(sample.sum(2, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)).mul_(real)
-    farthest = torch.linalg.vector_norm(sample, dim=3).topk(1).indices
-    direction = (torch.arange(sample.shape[2], device=sample.device) == farthest).float()[:, :, None] @ sample
+def _direction(sample: Tensor, is_real: Tensor, metric: Tensor) -> Tensor:
+    """Centres the `[heads, cuts, n, size]` sample in place. Sums are scaled so that they stay within float16."""
+    shares = is_real.to(sample.dtype) / SAMPLE_TOKENS
+    totals = (shares @ sample).float() * (SAMPLE_TOKENS / is_real.sum(2, keepdim=True).clamp(min=1))
+    sample -= totals.to(sample.dtype)
+    lengths = torch.linalg.vector_norm(sample, dim=3)[:, :, None] * is_real
+    firsts = torch.arange(0, lengths.numel(), lengths.shape[3], device=sample.device)
+    farthest = sample.flatten(0, 2).index_select(0, lengths.topk(1).indices.flatten() + firsts)
+    direction = farthest.view(totals.shape).float()
     for _ in range(REFINEMENTS):
-        one_side = (direction @ sample.mT > 0).float() @ sample
-        direction = (one_side[:, :, 0] @ metric)[:, :, None]
-    return direction
+        one_side = ((_shortened(direction, sample.dtype) @ sample.mT > 0) * shares) @ sample
+        direction = (one_side[:, :, 0].float() @ metric)[:, :, None]
+    return _shortened(direction, sample.dtype)
 
 
-def _halve(x: Tensor, order: Tensor, metric: Tensor, level: Level) -> Tensor:
-    tokens, width, device = order.shape[1], level.longest, x.device
-    starts, middles, stops = _bounds(level, tokens, device)
-    offsets, counts = torch.arange(width, dtype=torch.int32, device=device), stops - starts
+def _shortened(direction: Tensor, dtype: torch.dtype) -> Tensor:
+    return direction if dtype == torch.float32 else (direction / direction.abs().sum(3, keepdim=True)).to(dtype)
 
-    def tokens_at(places: Tensor) -> Tensor:
-        return order.index_select(1, (starts + places).clamp(max=tokens - 1).flatten()).unflatten(1, places.shape)
 
-    sizes, numbers = counts.clamp(1, SAMPLE_TOKENS), offsets[:SAMPLE_TOKENS]
-    # (2 * number + 1) * count // (2 * size), without passing 32 bits
-    places = (2 * numbers + 1) * (counts // (2 * sizes)) + (2 * numbers + 1) * (counts % (2 * sizes)) // (2 * sizes)
-    direction = _directions(_rows(x, tokens_at(places)), (numbers < counts)[..., None], metric)
-    members, real = tokens_at(offsets.expand(len(starts), -1)), offsets < counts
-    along = (direction @ _rows(x, members).mT)[:, :, 0].nan_to_num(0, 0, 0)
-    ranked = along.masked_fill(~real, torch.inf).sort(stable=True).indices
+def _halve(rows: Tensor, order: Tensor, metric: Tensor, cuts: _Cuts) -> Tensor:
+    """`order` is int32 `[heads, tokens + 1]`, and numbers the rows of all heads together."""
+
+    def at(places: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = order.index_select(1, places.flatten())
+        return tokens.view(-1, *places.shape), rows.index_select(0, tokens.flatten()).view(-1, *places.shape, size)
+
+    size, width = rows.shape[1], cuts.members.shape[1]
+    members, own = at(cuts.members)
+    direction = _direction(own if cuts.sample is None else at(cuts.sample)[1], cuts.is_sampled, metric)
+    along = (direction @ own.mT)[:, :, 0].float().nan_to_num(0, 0, 0).masked_fill_(cuts.is_padding, torch.inf)
     # A second sort gives both halves their former order back.
-    regrouped = (ranked.float() + (offsets >= middles - starts) * float(width)).sort().values
+    regrouped = (along.sort(stable=True).indices + cuts.second_half).sort().values
     chosen = members.gather(2, torch.where(regrouped >= width, regrouped - width, regrouped).long())
-    targets = torch.where(real, starts + offsets, tokens).flatten().long().expand(len(order), -1)
-    return order.new_empty(len(order), tokens + 1).scatter_(1, targets, chosen.flatten(1))[:, :tokens]
+    return torch.empty_like(order).scatter_(1, cuts.targets.expand(len(order), -1), chosen.flatten(1))
 
 
-def _cluster_heads(members: Tensor, block: int, group: int, x: Tensor, metric: Tensor) -> list[Tensor]:
-    x, order = x.contiguous(), members.int().expand(len(x), -1)
-    for level in levels(len(members), block, group):
-        order = _halve(x, order, metric, level)
-    return [order.long()]
+def _cluster_heads(members: Tensor, plans: list[_Cuts], x: Tensor, metric: Tensor) -> list[Tensor]:
+    if len(members) < LONG_SEQUENCE:
+        x = x.float()
+    else:  # an offset that all tokens share would use up the digits of half precision
+        x = x - x[:, :: len(members) // SAMPLE_TOKENS].mean(1, keepdim=True).nan_to_num(0, 0, 0)
+    firsts = torch.arange(0, len(x) * x.shape[1], x.shape[1], dtype=torch.int32, device=x.device)[:, None]
+    rows, order = x.flatten(0, 1).contiguous(), firsts + torch.nn.functional.pad(members.int(), (0, 1))
+    for cuts in plans:
+        order = _halve(rows, order, metric, cuts)
+    return [(order[:, :-1] - firsts).long()]
 
 
 def cluster_tokens(x: Tensor, members: Tensor, metric: Tensor, block: int, group: int) -> Tensor:
     """`[batch, heads, members]`: for each head, the positions `members` in their new order."""
-    return by_heads(functools.partial(_cluster_heads, members, block, group), x, metric, parts=4)[0]
+    plans = [_cuts_of(level, len(members), x.device) for level in levels(len(members), block, group)]
+    parts = 1 if len(members) < LONG_SEQUENCE else 2
+    parts = max(parts, x.shape[1] * x.shape[2] // 2**30 + 1)  # so that int32 can number a part's rows
+    return by_heads(functools.partial(_cluster_heads, members, plans), x, metric, parts=parts)[0]
 
 
 def empty_order(x: Tensor, members: Tensor, *_: Any) -> Tensor:

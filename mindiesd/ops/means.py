@@ -21,7 +21,9 @@ class Means(NamedTuple):
     keys: Tensor  # [batch, key heads, groups, head_size]
     values: Tensor
     bias: Tensor  # float32 [batch, key heads, groups]
-    slope: Tensor | None = None  # [batch, key heads, head_size, head_size]; `query @ slope` is added to every value
+    # [batch, key heads, head_size, head_size]; `query @ slope` is added to every value. Its gradient is a sum over all
+    # queries, so it is float32 until `attend` hands it to a device.
+    slope: Tensor | None = None
 
 
 def count_groups(tokens: int, block: int, group: int = GROUP) -> int:
@@ -117,6 +119,8 @@ def merge_means(
         merged = (exact - total).exp() * _by_key_head(out[:, :, rows], heads) + weights @ values
         if slope is not None:
             merged += weights.sum(3, keepdim=True) * (_by_key_head(query[:, :, rows], heads) @ slope.float())
+            most = torch.finfo(out.dtype).max  # the slope may overshoot values near the end of the range
+            merged = torch.where(merged.isinf(), merged, merged.clamp(-most, most))
         out[:, :, rows], lse[:, :, rows] = merged.view(out[:, :, rows].shape), total.view(lse[:, :, rows].shape)
 
 
@@ -149,7 +153,7 @@ def means_backward(
         )
         if slope is not None:
             result = result - q @ slope.float()  # the same as adding it to the values
-        weights, mean = scores.sub_(total).exp_(), (upstream * result).sum(3, keepdim=True) - grad_total
+        weights, mean = scores.sub_(total).clamp_(max=0).exp_(), (upstream * result).sum(3, keepdim=True) - grad_total
         grad_scores = (upstream @ values.mT).sub_(mean).mul_(weights)
         grad_q = (grad_scores @ keys).mul_(scale)
         if slope is not None and sums.slope is not None:

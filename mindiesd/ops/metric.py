@@ -8,6 +8,7 @@ from ._registration import register_step
 from .groups import by_heads
 
 _SAMPLE = 1021  # a prime, so that it keeps in step with no grid
+_MOST_LENGTHS = 4  # a token counts as at most this many times as long as the mean
 
 
 def _spaced(members: Tensor) -> Tensor:
@@ -18,6 +19,10 @@ def _spaced(members: Tensor) -> Tensor:
 
 def _second_moment(judges: Tensor, positions: Tensor, mean_weight: float) -> Tensor:
     sample = judges.index_select(-2, positions).float().nan_to_num(0, 0, 0)  # one NaN must not spoil a whole head
+    lengths = clipped = torch.linalg.vector_norm(sample, dim=-1, keepdim=True).clamp(min=1e-15)
+    for _ in range(2):  # nor must one huge token, which also raises the first mean
+        clipped = lengths.minimum(_MOST_LENGTHS * clipped.mean(-2, keepdim=True))
+    sample = sample * (clipped / lengths)
     sample = sample - sample.mean(-2, keepdim=True) * (1 - mean_weight**0.5)
     return sample.mT @ sample / sample.shape[-2]
 

@@ -38,11 +38,6 @@ def _summarise(
     return key_means[..., 0, :], value_means[..., 0, :], bias, variance, slope
 
 
-def as_slope(covariance: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    most = torch.finfo(dtype).max
-    return (covariance * scale).clamp(-most, most).to(dtype)
-
-
 def _summarise_heads(
     positions: Tensor, weights: Tensor, free_keys: int, scale: float, key: Tensor, value: Tensor, metric: Tensor
 ) -> list[Tensor]:
@@ -52,7 +47,7 @@ def _summarise_heads(
         parts.append(part)
         slope = slope + share
     key_means, value_means, bias, variance = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    return [key_means.to(key.dtype), value_means.to(key.dtype), bias, variance, as_slope(slope, scale, key.dtype)]
+    return [key_means.to(key.dtype), value_means.to(key.dtype), bias, variance, slope * scale]
 
 
 def summarise_groups(
@@ -71,7 +66,7 @@ def _formula(
 ) -> tuple[Tensor, ...]:
     members = group_members(key.shape[2], block, group, key.device)
     *of_groups, slope = _summarise(key, value, metric * scale**2, *members, free_keys)
-    return *of_groups, as_slope(slope, scale, key.dtype)
+    return *of_groups, slope * scale
 
 
 def empty_summaries(
@@ -83,7 +78,7 @@ def empty_summaries(
         [key.new_empty(*groups, size) for _ in range(2)],
         [key.new_empty(groups, dtype=torch.float32) for _ in range(2)],
     )
-    return *means, *numbers, key.new_empty(batch, heads, size, size)
+    return *means, *numbers, metric.new_empty(batch, heads, size, size)
 
 
 register_step("summarise_groups", summarise_groups, empty_summaries, by_recomputation(_formula))

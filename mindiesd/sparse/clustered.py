@@ -61,7 +61,7 @@ def _trust(q: Tensor, moment: Tensor) -> Tensor:
     """The slope is linear in the query, and would throw one that dwarfs the others out of the values' range."""
     usual = moment.diagonal(dim1=2, dim2=3).amax(2).sqrt()
     largest = torch.maximum(q.amax((2, 3)), -q.amin((2, 3)))
-    return (_MOST_DEVIATIONS * usual / largest).nan_to_num(1).clamp(max=1).to(q.dtype)[..., None, None]
+    return (_MOST_DEVIATIONS * usual / largest).nan_to_num(1).clamp(max=1)[..., None, None]
 
 
 def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Selection:

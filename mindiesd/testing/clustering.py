@@ -13,6 +13,9 @@ from .step import Step
 def score_metric(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
     size = min(len(members), 1021)
     samples = judges.flatten(0, 1)[:, [members[int((i + 0.5) * len(members) / size)].item() for i in range(size)]]
+    lengths = samples.norm(dim=2, keepdim=True)
+    longest = 4 * lengths.minimum(4 * lengths.mean(1, keepdim=True)).mean(1, keepdim=True)
+    samples = torch.where(lengths > longest, samples * longest / lengths, samples)
     metrics = [x.T.cov(correction=0) + mean_weight * x.mean(0).outer(x.mean(0)) for x in samples]
     return torch.stack(metrics).unflatten(0, judges.shape[:2])
 
@@ -123,7 +126,11 @@ def _harm_sample(draw: Draw) -> Arguments:
 CLUSTERING = (
     Step(
         "score_metric",
-        lambda d: {"judges": d(2, 4, 1100, 8) + 1, "members": torch.arange(9, 1100), "mean_weight": 0.4},
+        lambda d: {
+            "judges": (d(2, 4, 1100, 8) + 1) * (1 + 99 * (torch.arange(1100) % 500 == 20))[:, None],
+            "members": torch.arange(9, 1100),
+            "mean_weight": 0.4,
+        },
         score_metric,
         is_differentiable=True,
     ),

@@ -217,3 +217,13 @@ def test_a_flash_attn_call_site(qkv):
     q, k, v = (x[0] for x in qkv)
     out = mindiesd.attention_forward_varlen(q=q, k=k, v=v, cu_seqlens_q=[0, 64, 264], cu_seqlens_k=[0, 64, 264])
     assert_attention(out[None], *qkv, (torch.arange(264) < 64)[:, None] == (torch.arange(264) < 64))
+
+
+@pytest.mark.parametrize("tokens", [8, 256])
+def test_dense_attention_is_laid_out_like_its_query_and_has_sdpas_tangents(tokens):
+    q = torch.randn(1, tokens, 2, 16, generator=torch.Generator().manual_seed(0))
+    assert mindiesd.attention_forward(q, q, q).is_contiguous()
+    assert mindiesd.sparse_attention(q, q, q, input_layout="BSND").is_contiguous()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        out, tangent = torch.func.jvp(lambda v: mindiesd.attention_forward(q, q, v), (q,), (q,))
+    torch.testing.assert_close(tangent, out)

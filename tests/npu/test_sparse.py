@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
-from mindiesd import sparse_attention
-from mindiesd._npu.clusters import LONG_SEQUENCE
+from mindiesd import ParametersInvalid, sparse_attention
 from mindiesd.ops import means
+from mindiesd.ops.clusters import LONG_SEQUENCE
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import Draw, to_device
@@ -89,3 +89,9 @@ def test_the_950_gets_the_mask_as_it_is():
         sparse_attention(q, q, q, sparse_type="rf_v2", sparsity=0.5, latent_shape_q=(8, 8, 8))
     is_950 = os.environ.get("STAND_IN_CHIP", "").startswith("Ascend950")
     assert (ledger.count("sort"), ledger.count("aclnnBlockSparseAttention")) == ((0, 1) if is_950 else (1, 0))
+
+
+def test_a_call_past_the_npus_limits_blames_its_arguments():
+    q = torch.zeros(1, 2, 256, 16, device="npu")
+    with pytest.raises(ParametersInvalid, match="float16 or bfloat16 on the NPU"):
+        sparse_attention(q, q, q, sparse_type="rf_v2", sparsity=0.5, latent_shape_q=(4, 8, 8))

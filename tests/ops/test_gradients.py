@@ -1,5 +1,7 @@
 """Gradients against autograd through the float64 references, and autocast."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -61,6 +63,14 @@ def test_attention_gradients_past_the_npus_limits(name, dtype):
 def test_gradients_in_16_bits(record, dtype):
     for sample in record.samples[:3]:
         test_gradients(record, sample, "cpu", dtype)
+
+
+def test_the_values_gradient_is_right_for_huge_scores():
+    case = replace(CASES["head_size_256"], magnitude=3000)
+    arguments = case.with_tables(torch.float16)
+    ours = gradients(lambda a: find_operator(RECORDS[0].operators[0])(**a), arguments, (1,))
+    plain = gradients(lambda a: RECORDS[0].reference(a, torch.float64), arguments, (1,))
+    torch.testing.assert_close(ours[2], plain[2])
 
 
 def test_a_tensor_passed_twice_and_second_derivatives():

@@ -196,6 +196,27 @@ def test_queries_that_dwarf_the_others_stay_in_range():
     assert clustered(q, k, k, 0.95).abs().max() < 2 * k.abs().max()
 
 
+def test_one_huge_query_does_not_spoil_the_others():
+    generator = torch.Generator().manual_seed(0)
+    centres, noise = torch.randn(16, 32, generator=generator), torch.randn(2, 1, 1, 1000, 32, generator=generator)
+    k, v = centres[torch.randperm(1000, generator=generator) % 16] + 0.3 * noise[0], noise[1]
+    q, exact = torch.cat([k[:, :, :1] * 1000, k[:, :, 1:]], 2), dense(k, k, v)[:, :, 1:]
+    errors = [error(clustered(x, k, v, 0.8, block_size=64)[:, :, 1:], exact) for x in (k, q)]
+    assert errors[1] < 1.5 * errors[0]
+
+
+def test_values_at_the_end_of_float16s_range_stay_finite(device):
+    q, k, _ = (x[:1, :1] for x in operands(2048, 2048, size=16))
+    assert clustered(*(x.to(device) for x in (4 * q, k, 60000 * k.sign())), 0.9).isfinite().all()
+
+
+def test_float16_gradients_survive_a_loss_scale():
+    q, k, v = (x[:1, :1] for x in operands(2048, 2048, size=16))
+    leaves = [x.requires_grad_() for x in (q + 1, k, v)]
+    grads = torch.autograd.grad(clustered(*leaves, 0.9), leaves, torch.full_like(q, 64))
+    assert all(grad.isfinite().all() for grad in grads)
+
+
 def test_every_way_to_take_a_gradient_agrees_whatever_the_default_dtype():
     qkv = [x.requires_grad_() for x in operands(200, 200, torch.float32, 8)]
     attend = functools.partial(clustered, block_size=32)

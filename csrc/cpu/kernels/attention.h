@@ -162,6 +162,13 @@ class FlashAttention {
     for (int i = 0; i < dim * kVecs; ++i) outputs[i] += scratch[i] * state.sum[i % kVecs] * sign;
   }
 
+  // The slope may overshoot values near the end of float16's range. An infinity of the inputs stays one.
+  static Vec within_range(Vec x, const void*) { return x; }
+  static Vec within_range(Vec x, const Float16*) {
+    const Vec most = splat(65504);
+    return x - x != 0 ? x : x > most ? most : x < -most ? -most : x;
+  }
+
   static void write_results(const QueryTile& tile, const Vec* outputs, const Softmax* states) {
     const int dim = tile.head_dim;
     for (int first = 0; first < tile.queries; first += kLanes) {
@@ -172,6 +179,9 @@ class FlashAttention {
       for (int d = 0; d < dim; d += kLanes) {
         Vec square[kLanes];
         for (int i = 0; i < kLanes; ++i) square[i] = columns[smaller(d + i, dim - 1) * kVecs] * inverse;
+        if (tile.slope) {
+          for (Vec& channel : square) channel = within_range(channel, static_cast<T*>(nullptr));
+        }
         transpose(square);
         for (int i = 0; i < kLanes; ++i) store(tokens[i] + d, square[i]);
       }

@@ -131,6 +131,8 @@ def _attend(
             part = tl.load(pointers, present[:, None] & (inner < DIM)[None, :], other=0.0)
             weighted = (part * share[:, None]).to(part.dtype)
             mixed = _dot(weighted, _load_rows(slopes, inner, inner < DIM, DIM, TILE_D), mixed)
+        if q.dtype == tl.float16:  # the slope may overshoot values near the end of the range
+            mixed = tl.where(tl.abs(mixed) < float("inf"), tl.clamp(mixed, -65504.0, 65504.0), mixed)
 
     tl.debug_barrier()  # the results replace what other threads of this program have read
     tl.store(lse, (top + tl.log2(total)) / _LOG2_E, present)

@@ -89,4 +89,4 @@ def summarise_groups(
         )
     # A sample at a time, so that the order of the sum does not depend on the batch.
     covariance = torch.stack([sample.sum(1) for sample in covariances])
-    return *of_groups, summaries.as_slope(covariance, scale / free_keys, key.dtype)
+    return *of_groups, covariance * (scale / free_keys)

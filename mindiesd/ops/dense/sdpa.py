@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..attend import attend
@@ -27,7 +28,8 @@ def register_route(operator: str, dispatch_key: str, route: Callable[..., Any]) 
 
 
 def trains(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    """Whether a derivative is being taken, in either mode."""
+    return any((x.requires_grad and torch.is_grad_enabled()) or unpack_dual(x).tangent is not None for x in tensors)
 
 
 def on_our_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
