@@ -104,7 +104,7 @@ def test_calibration_leaves_the_model_as_it_was_even_if_the_job_fails():
     before = model(tokens())
     with pytest.raises(ZeroDivisionError):
         calibrate(model, lambda: 1 / 0)
-    with pytest.raises(ParametersInvalid, match=r"no attention to calibrate.*fewer tokens than min_tokens"):
+    with pytest.raises(ParametersInvalid, match=r"no attention to calibrate.*a sequence shorter than min_tokens"):
         calibrate(model, lambda: model(tokens()))
     assert torch.equal(model(tokens()), before)
 

@@ -89,7 +89,8 @@ KEYS = torch.stack([torch.arange(TOKENS) < 200, torch.arange(TOKENS) % 5 > 0])[:
     ],
     ids=["keys", "one_sample", "two_axes", "repeated", "queries_too", "infinite", "large"],
 )
-def test_padding_has_no_weight(mask):
+def test_padding_has_no_weight(mask, monkeypatch):
+    monkeypatch.setattr("mindiesd.integrations.sparsify._pieces._ROWS_PER_STEP", 100)
     model, (q, k, v) = Calls(), operands()
     wanted = sdpa(q, k, v, mask)
     for sample in range(2):
@@ -131,7 +132,7 @@ OTHER_MASK = "a mask that is not key padding"
         (lambda *x: sdpa(*x, KEYS & False), OTHER_MASK),
         (lambda q, k, v: sdpa(q, k, v[..., :8]), "different shapes"),
         (lambda *x: sdpa(*(each.double() for each in x)), "dtype"),
-        (lambda *x: sdpa(*(each[:, :, :99] for each in x)), "fewer tokens than min_tokens=100"),
+        (lambda *x: sdpa(*(each[:, :, :99] for each in x)), "a sequence shorter than min_tokens=100"),
     ],
 )
 def test_what_stays_exact_says_why_and_warns_once(function, reason):
@@ -224,7 +225,7 @@ def test_layers_count_in_running_order():
     with sparsify(model, block_size=BLOCK, min_tokens=100) as sparse:
         model(tokens())
     assert [(x.name, x.reason) for x in sparse.report().layers] == [
-        ("blocks.2", "fewer tokens than min_tokens=100"),
+        ("blocks.2", "a sequence shorter than min_tokens=100"),
         ("blocks.1", "dense_layers"),
         ("blocks.0", None),
     ]

@@ -97,7 +97,9 @@ class Layer(Ticketed):
         given, attention = attention, attention.with_heads()
         q = attention.query
         is_short = q.shape[2] < settings.min_tokens or not q.numel()
-        sparsity = f"fewer tokens than min_tokens={settings.min_tokens}" if is_short else self.sparsity_at(call.step)
+        sparsity = (
+            f"a sequence shorter than min_tokens={settings.min_tokens}" if is_short else self.sparsity_at(call.step)
+        )
         if sparsity in (DENSE_STEP, _PLANNED) and any(self.sparsities):
             self._rehearse(attention, call, ranks)
         pieces = sparsity if isinstance(sparsity, str) else self._cut(attention, call, ranks)

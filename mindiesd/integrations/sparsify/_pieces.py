@@ -17,6 +17,7 @@ from ._layout import Layout, geometry_of
 from ._settings import Settings
 
 _HIDDEN = -9984.0  # many models hide a key by adding -10000, which bfloat16 rounds to this
+_ROWS_PER_STEP = 8192  # of a mask, which may take gigabytes
 
 
 class Piece(NamedTuple):
@@ -47,8 +48,8 @@ def _read_mask(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For each sample: the keys that are seen, the queries that see them, and whether that is all the mask says."""
     seen = mask if mask.dtype == torch.bool else mask == 0
     keys, queries = seen.any(2).any(1), seen.any(3).any(1)
-    # A sum over the whole mask would first copy it into integers.
-    is_padding = (seen == (queries[:, None, :, None] & keys[:, None, None])).flatten(1).all(1)
+    parts = zip(seen.split(_ROWS_PER_STEP, 2), queries[:, None, :, None].split(_ROWS_PER_STEP, 2), strict=True)
+    is_padding = torch.stack([(part == rows & keys[:, None, None]).flatten(1).all(1) for part, rows in parts]).all(0)
     if mask.is_floating_point():
         # A row that is hidden throughout by a finite number is not hidden at all.
         is_padding &= (seen | (mask <= _HIDDEN)).flatten(1).all(1) & queries.all(1)
