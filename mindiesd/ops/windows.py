@@ -1,6 +1,7 @@
 """RainFusion's token order: 8x8 windows within each frame, and context tokens last."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from .reorder import TokenOrder, inverse_of
 from .tables import count_blocks
 
 WINDOW = 8
+_on_any_stream: "weakref.WeakValueDictionary[Any, Tensor]" = (
+    weakref.WeakValueDictionary()
+)  # a capture first waits for all
+_read_by_graphs: dict[Any, tuple[Tensor, Tensor]] = {}  # never freed
 
 
 def window_order(geometry: Geometry, protect_first_frame: bool, device: torch.device) -> TokenOrder:
@@ -65,7 +70,20 @@ def _compute(geometry: Geometry, protect_first_frame: bool, device: torch.device
 def _cached(
     geometry: Geometry, protect_first_frame: bool, device: torch.device, stream: int | None
 ) -> tuple[Tensor, Tensor]:
-    return _compute(geometry, protect_first_frame, device)
+    found = _compute(geometry, protect_first_frame, device)
+    for index, tensor in enumerate(found):
+        _on_any_stream[geometry, protect_first_frame, device, index] = tensor
+    return found
+
+
+def _under_capture(*key: Any) -> tuple[Tensor, ...]:
+    """What a graph computes exists only when it is replayed. So it reads an earlier call's order, if there is one."""
+    if key not in _read_by_graphs:
+        orders, protected = (_on_any_stream.get((*key, index)) for index in range(2))
+        if orders is None or protected is None:
+            return _compute(*key)
+        _read_by_graphs[key] = orders, protected
+    return tuple(x.clone() for x in _read_by_graphs[key])
 
 
 def _window_order(
@@ -82,9 +100,8 @@ def _window_order(
     geometry, stream = Geometry(tokens, block, tuple(map(Clip, starts, frames, heights, widths))), None
     if device.type not in ("cpu", "meta"):
         runtime = torch.get_device_module(device)
-        # A captured graph must own what it reads, and fills it only when replayed.
         if runtime.is_current_stream_capturing():
-            return _compute(geometry, protect_first_frame, device)
+            return _under_capture(geometry, protect_first_frame, device)
         stream = runtime.current_stream(device).stream_id
     return tuple(x.clone() for x in _cached(geometry, protect_first_frame, device, stream))
 

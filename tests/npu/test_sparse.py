@@ -8,6 +8,8 @@ import torch
 from mindiesd import ParametersInvalid, sparse_attention
 from mindiesd.ops import means
 from mindiesd.ops.clusters import LONG_SEQUENCE
+from mindiesd.ops.geometry import Clip, Geometry
+from mindiesd.ops.windows import window_order
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import Draw, to_device
@@ -81,6 +83,19 @@ def test_half_precision_clusters_a_long_sequence_as_tightly_as_float32(dtype):
         return x.float().take_along_dim(order[..., None], 2).unflatten(2, (-1, 32)).var(3).mean()
 
     assert spread("npu") < 1.1 * spread("cpu") < 0.3 * x.float().var(2).mean()
+
+
+def test_a_captured_graph_reads_the_token_order_of_an_earlier_call():
+    controls, geometry = cann.Controls(), Geometry(192, 128, (Clip(0, 3, 8, 8),))
+    earlier = window_order(geometry, True, torch.device("npu", 0))
+    controls.pretend_to_capture(True)
+    try:
+        with torch.npu.stream(torch.npu.Stream()), controls.counting() as ledger:
+            captured = window_order(geometry, True, torch.device("npu", 0))
+    finally:
+        controls.pretend_to_capture(False)
+    assert [name for name, _ in ledger.launches] == ["clone", "clone"]
+    assert torch.equal(captured.source.cpu(), earlier.source.cpu())
 
 
 def test_the_950_gets_the_mask_as_it_is():

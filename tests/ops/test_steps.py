@@ -20,8 +20,6 @@ def check_step(step, device, dtype, call=None):
     given = on_device(arguments, device)
     results = (call or find_operator(f"mindiesd_internal::{step.name}"))(**given)
     results = [given[name] for name in step.writes] or as_tuple(step.read(results, given))
-    if device == "npu" and step.name == "attend_densely_with_lse":
-        results = results[:1]
     for result, exact in zip(results, as_tuple(step.reference(**in_float64(arguments))), strict=False):
         tolerance = max(2 * torch.finfo(dtype).eps, 1e-5) * exact.abs().max().item() if exact.is_floating_point() else 0
         torch.testing.assert_close(result.cpu(), exact, rtol=0, atol=tolerance, check_dtype=False)
