@@ -203,6 +203,8 @@ def _clustered_race(video: Video, setting: Setting) -> Race:
 def clustered_cases(setting: Setting) -> Iterator[Case]:
     for name, video, by_default in _videos(setting):
         yield Case(f"{name}-0.9", partial(_clustered_race, video, setting), by_default)
+    for tokens in (1024, 2048, 4096):  # where it starts to pay, which sets the default of sparsify's min_tokens
+        yield Case(f"{tokens}-tokens", partial(_clustered_race, Video((tokens // 64, 8, 8), 8), setting), False)
 
 
 def _selection_race(tokens: int, heads: int, setting: Setting) -> Race:

@@ -20,7 +20,6 @@ def _race(queries: int, keys: int, size: int, setting: Setting) -> Race:
         partial(attention_forward, q, k, v, head_first=True),
         peers={DENSE: partial(scaled_dot_product_attention, q, k, v)},
         variants={"our kernel": partial(attend, q, k, v, BlockTables(), block=128, scale=size**-0.5)},
-        flops=4 * q.numel() * keys,
     )
 
 

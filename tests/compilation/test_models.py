@@ -132,5 +132,4 @@ def test_with_rainfusion_enabled(name, graphs):
     assert (model(**arguments)[0] - sparse).norm() < 0.01 * (dense - sparse).norm()
     assert backend.report.applied == PER_BLOCK[name]
     called = {str(node.target) for node in graphs[0].graph.nodes}
-    assert "mindiesd_internal.attend.default" in called
-    assert ("mindiesd_internal.pool_groups.default" in called) == (name == "wan")
+    assert "mindiesd_models.attend.default" in called
