@@ -7,7 +7,7 @@ from .non_finite import has_non_finite, visible
 from .sdpa import filled, on_our_kernel, register_route, through_sdpa, token_axis, trains, with_equal_heads
 
 # With fewer queries, packing the keys costs more than the faster products save.
-_LEAST_QUERIES, _MOST_CHANNELS = 128, 256
+_LEAST_QUERIES, _MOST_CHANNELS = 64, 256
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal_offset: int | None, scale: float) -> Tensor:
