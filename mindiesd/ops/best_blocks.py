@@ -8,7 +8,7 @@ from torch import Tensor
 from ._registration import register_step
 from .tables import BlockTables, count_blocks, pieces
 
-_PAIRS_PER_PIECE, _MOST_PIECES = 2**14, 32
+_PAIRS_PER_PIECE, _MOST_PIECES = 2**16, 16
 
 
 def best_blocks(

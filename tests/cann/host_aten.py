@@ -130,7 +130,7 @@ def _fused_attention(op, *args, **kwargs):
     if "dy" in named:
         gradients = _run("flash_attention_grad", fused_attention.backward, **named)
         return *gradients, None if named["pse"] is None else torch.empty_like(named["pse"]), nothing
-    dropout_state = (torch.zeros(1, dtype=torch.int64),) * 2 if "v3" in op.__name__ else (0, 0, 0)
+    dropout_state = [torch.zeros(1, dtype=torch.int64) for _ in range(2)] if "v3" in op.__name__ else (0, 0, 0)
     return *_run("flash_attention", fused_attention.forward, **named), nothing, *dropout_state
 
 

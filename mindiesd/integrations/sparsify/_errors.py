@@ -20,7 +20,7 @@ def _spread_rows(tokens: int, count: int, device: torch.device) -> Tensor:
     """One from each stretch, at an offset that follows no grid. It leaves the user's random numbers alone."""
     if tokens <= count:
         return torch.arange(tokens, device=device)
-    index = torch.arange(count, device=device)
+    index = torch.arange(count, dtype=torch.float32, device=device)
     return ((index + index * 0.618034 % 1) * (tokens / count)).long().clamp(max=tokens - 1)
 
 
@@ -42,11 +42,11 @@ def _attend_rows(
     q: Tensor, kept: Tensor, k: Tensor, v: Tensor, means: Means | None, block: int, scale: float
 ) -> Tensor:
     """Each query has its own row of kept blocks. The tensors have the same heads."""
-    block_of_key = torch.arange(k.shape[2], device=k.device) // block
+    block_of_key = torch.arange(k.shape[2], dtype=torch.int32, device=k.device) // block  # the NPU is slow at int64
     scores = (q * scale @ k.mT).masked_fill_(~kept.index_select(3, block_of_key), -torch.inf)
     if means is None:
         return scores.softmax(3) @ v
-    block_of_group = torch.arange(means.keys.shape[2], device=k.device) // count_blocks(block, GROUP)
+    block_of_group = torch.arange(means.keys.shape[2], dtype=torch.int32, device=k.device) // count_blocks(block, GROUP)
     of_means = q * scale @ means.keys.mT + means.bias[:, :, None]
     of_means.masked_fill_(kept.index_select(3, block_of_group), -torch.inf)
     weights, of_means = torch.cat([scores, of_means], 3).softmax(3).split([k.shape[2], len(block_of_group)], 3)
@@ -58,7 +58,7 @@ def _sparse_rows(selection: Selection, rows: Tensor, block: int, scale: float) -
     """What the kernel would give in these rows, `[batch, heads, rows]`. It can only compute whole blocks of them."""
     q, k, v, tables, means = selection
     kept = tables.mask(Blocking(q, k, (block, block)))
-    kept = kept.gather(2, (rows // block)[..., None].expand(-1, -1, -1, kept.shape[3]))
+    kept = kept.gather(2, (rows.int() // block).long()[..., None].expand(-1, -1, -1, kept.shape[3]))
     q = q.gather(2, rows[..., None].expand(-1, -1, -1, q.shape[3])).float()
     q, kept = (x.unflatten(1, (k.shape[1], -1)).flatten(2, 3) for x in (q, kept))  # by key head
     results, step = [], max(1, _SCORES_PER_STEP // (len(q) * q.shape[2] * k.shape[2]))
