@@ -1,4 +1,4 @@
-"""Every private name of torch that the package needs. All of them exist from torch 2.7 to 2.14.
+"""Every private name of torch that the package needs. tests/test_layout.py finds them all in torch 2.11 and 2.13.
 
 Each is imported when first used, because some would load the compiler.
 """

@@ -68,7 +68,7 @@ def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Sel
     k, v = (plan.keys.apply(_for_each_head(x, q)) for x in (k, v))
     q = plan.queries.apply(q)
     rows, columns, block = _free_blocks(request.queries), _free_blocks(request.keys), request.keys.block
-    keep = torch.sym_max(rows, how_many_to_keep(rows * columns, request.sparsity))
+    keep = max(rows, how_many_to_keep(rows * columns, request.sparsity))
     if keep >= rows * columns:
         return Selection(
             q,

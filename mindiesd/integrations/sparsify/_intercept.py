@@ -50,8 +50,9 @@ def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @runs_while_tracing
-def _frozen(layer: Layer) -> str:
+def _frozen(number: int) -> str:
     """The settings that an exported layer keeps, or nothing if it is dense."""
+    layer = Layer.holder_of(number)  # torch 2.11 passes only constants to a function that runs while it traces
     sparsity = layer.sparsity_at(layer.denoiser.clock.stated())
     return "" if isinstance(sparsity, str) else _compiled.freeze(layer.denoiser.settings, sparsity)
 
@@ -111,7 +112,7 @@ class Interceptor(TorchFunctionMode):
         ticket, frozen = layer.ticket, ""
         if is_exporting():
             is_short = isinstance(q.shape[-2], int) and q.shape[-2] < layer.denoiser.settings.min_tokens
-            ticket, frozen = None, "" if is_short else _frozen(layer)  # type: ignore[assignment]
+            ticket, frozen = None, "" if is_short else _frozen(layer.number)  # type: ignore[assignment]
             if not frozen:
                 return attention.densely(route)
         axis = 1 if q.dim() == 4 and q.stride(1) < q.stride(2) else -2

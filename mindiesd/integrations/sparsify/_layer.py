@@ -41,7 +41,7 @@ class Ticketed:
     _holders: ClassVar[weakref.WeakValueDictionary[int, Any]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
-        number = next(self._numbers)
+        number = self.number = next(self._numbers)
         self._holders[number], self.ticket = self, torch.tensor([number], device="cpu")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -49,7 +49,7 @@ class Ticketed:
         Ticketed.__init__(self)
 
     @staticmethod
-    def holder_of(ticket: Tensor) -> Any:
+    def holder_of(ticket: Tensor | int) -> Any:
         holder = Ticketed._holders.get(int(ticket))
         if holder is None:
             raise ModelExecError("this compiled graph has outlived its sparse model: call remove() after backward()")
