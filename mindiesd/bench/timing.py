@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._native.loader import native
 from .._torch import tree_leaves
 from .race import DeviceDraw, Race, Run, Setting
 
@@ -56,8 +57,9 @@ def _ceilings(race: Race, setting: Setting) -> tuple[dict[str, Run], float]:
     on_cpu = setting.device.type == "cpu"
     if race.flops:
         size, runs = 128 if setting.quick else 2048 if on_cpu else 8192, {}
-        # A CPU without 16-bit instructions multiplies fastest in float32.
-        for dtype in {setting.dtype, torch.float32 if on_cpu else setting.dtype}:
+        # A CPU without 16-bit instructions multiplies fastest in float32, and with AVX2 takes minutes in 16 bits.
+        has_own_dtype = not on_cpu or native.facts.instruction_set() not in ("avx2", "sse2")
+        for dtype in {setting.dtype if has_own_dtype else torch.float32, torch.float32 if on_cpu else setting.dtype}:
             a, b, out = DeviceDraw(setting)(3, size, size, dtype=dtype)
             runs[f"ceiling#{dtype}"] = partial(torch.mm, a, b, out=out)
         return dict(runs), 2 * size**3
