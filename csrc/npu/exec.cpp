@@ -79,6 +79,11 @@ aclDataType acl_dtype(at::ScalarType type) {
       return ACL_BOOL;
     case at::kLong:
       return ACL_INT64;
+    // By number, because older headers lack these names.
+    case at::kFloat8_e4m3fn:
+      return static_cast<aclDataType>(36);
+    case at::kFloat8_e8m0fnu:
+      return static_cast<aclDataType>(37);
     default:
       TORCH_CHECK(false, "no aclnn operator of mindiesd takes ", type, " tensors");
   }

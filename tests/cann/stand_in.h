@@ -10,6 +10,7 @@
 constexpr int kNullArgument = 161001, kInvalidArgument = 161002, kRuntimeError = 361001;
 constexpr int kTilingFailed = 561002, kNoKernel = 561003, kInternalNull = 561103;
 enum DataType { kFloat32 = 0, kFloat16 = 1, kInt8 = 2, kUint8 = 4, kInt64 = 9, kBool = 12, kBFloat16 = 27 };
+enum SmallFloatType { kFloat8E4M3 = 36, kFloat8E8M0 = 37 };
 
 struct aclTensor {
   std::vector<int64_t> shape, strides;

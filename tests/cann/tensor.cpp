@@ -37,6 +37,23 @@ uint16_t encode(double value, int fraction) {
   return sign | std::min(((exponent + top / 2 - 1) << fraction) + digits, infinity);
 }
 
+// E4M3 has no infinity, and its largest code is NaN.
+double decode_e4m3(uint8_t bits) {
+  const int exponent = bits >> 3 & 15, digits = bits & 7;
+  const double magnitude =
+      (bits & 0x7f) == 0x7f ? NAN : std::ldexp(digits + (exponent ? 8 : 0), std::max(exponent, 1) - 10);
+  return bits & 0x80 ? -magnitude : magnitude;
+}
+
+// To nearest even. What rounds to more than 448 becomes NaN, so a kernel that saturates must clamp first.
+uint8_t encode_e4m3(double value) {
+  const int sign = std::signbit(value) ? 0x80 : 0;
+  if (!std::isfinite(value) || value == 0) return sign | (value == 0 ? 0 : 0x7f);
+  const int exponent = std::max(std::ilogb(value), -6);
+  const int digits = std::nearbyint(std::ldexp(std::abs(value), 3 - exponent));
+  return sign | std::min(((exponent + 6) << 3) + digits, 0x7f);
+}
+
 }  // namespace
 
 int64_t aclTensor::item_bytes() const {
@@ -57,7 +74,11 @@ bool aclTensor::is_dense() const {
 double aclTensor::get(std::span<const int64_t> index) const {
   const int64_t element = element_at(*this, index);
   if (dtype == kInt64) return static_cast<int64_t*>(storage)[element];
-  if (item_bytes() == 1) return static_cast<int8_t*>(storage)[element];
+  if (item_bytes() == 1) {
+    const uint8_t byte = static_cast<uint8_t*>(storage)[element];
+    if (dtype == kFloat8E8M0) return byte == 0xff ? NAN : std::ldexp(1.0, byte - 127);
+    return dtype == kFloat8E4M3 ? decode_e4m3(byte) : static_cast<int8_t>(byte);
+  }
   if (dtype == kFloat32) return static_cast<float*>(storage)[element];
   return decode(static_cast<uint16_t*>(storage)[element], dtype == kFloat16 ? 10 : 7);
 }
@@ -66,6 +87,12 @@ void aclTensor::set(std::span<const int64_t> index, double value) const {
   const int64_t element = element_at(*this, index);
   if (dtype == kFloat32) {
     static_cast<float*>(storage)[element] = value;
+  } else if (dtype == kFloat8E4M3) {
+    static_cast<uint8_t*>(storage)[element] = encode_e4m3(value);
+  } else if (dtype == kFloat8E8M0) {  // of a power of two
+    static_cast<uint8_t*>(storage)[element] = std::isfinite(value) ? std::max(std::ilogb(value), -127) + 127 : 0xff;
+  } else if (dtype == kInt8) {
+    static_cast<int8_t*>(storage)[element] = std::isnan(value) ? 0 : std::nearbyint(value);
   } else {
     static_cast<uint16_t*>(storage)[element] = encode(value, dtype == kFloat16 ? 10 : 7);
   }
