@@ -14,6 +14,11 @@ inline void aten_matrix_unit(int m, int n, int k, bool accumulate, const void* a
                               static_cast<const at::BFloat16*>(b), c, /*is_vnni=*/true);
 }
 
+// Each thread that has used it calls this.
+inline void release_matrix_unit(const Kernels& kernels) {
+  if (kernels.needs_matrix_unit) at::native::cpublas::brgemm_release();
+}
+
 inline int kernel_index(at::ScalarType type) {
   return static_cast<int>(type == at::kFloat  ? Dtype::kFloat32
                           : type == at::kHalf ? Dtype::kFloat16

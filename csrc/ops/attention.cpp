@@ -139,6 +139,36 @@ Attention check_attention(const AttentionArguments& given, const AttentionArgume
   return call;
 }
 
+Attention check_step(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens,
+                     double scale) {
+  const std::string layout = query.dim() == 3 ? "TND" : "BNSD";
+  return check_attention({.query = query,
+                          .key = key,
+                          .value = value,
+                          .block_shape = block_shape,
+                          .q_lens = q_lens,
+                          .kv_lens = kv_lens,
+                          .q_layout = layout,
+                          .kv_layout = layout,
+                          .scale = scale,
+                          .inner_precise = 0},
+                         {"block_shape", "q_lens", "kv_lens", "key", "scale"});
+}
+
+void check_saved_result(const Attention& call, const SavedResult& saved) {
+  const auto check = [&](const at::Tensor& tensor, const char* name, at::ScalarType dtype, at::IntArrayRef shape) {
+    check_device(tensor, name, call.query, "query");
+    CHECK_ARGUMENT(tensor.scalar_type() == dtype && tensor.sizes() == shape, name, " must be ", dtype, " of shape ",
+                   shape, ", got ", tensor.scalar_type(), " of shape ", tensor.sizes());
+  };
+  const at::IntArrayRef shape = call.query.sizes(), rows = shape.slice(0, shape.size() - 1);
+  check(saved.out, "out", call.query.scalar_type(), shape);
+  check(saved.grad_out, "grad_out", call.query.scalar_type(), shape);
+  check(saved.lse, "lse", at::kFloat, rows);
+  check(saved.grad_lse, "grad_lse", at::kFloat, rows);
+}
+
 at::Tensor in_dtype_of(const at::Tensor& query, const OptionalTensor& slope) {
   if (!slope) return {};
   const double most = std::numeric_limits<at::Half>::max();

@@ -59,6 +59,12 @@ struct AttentionResult {
   at::Tensor out, lse;
 };
 
+// What a backward pass gets beside the call.
+struct SavedResult {
+  at::Tensor out, lse, grad_out, grad_lse;
+  bool has_other_keys = false;  // the result also covers keys that are not being differentiated
+};
+
 // A call as an operator received it.
 struct AttentionArguments {
   const at::Tensor &query, &key, &value;
@@ -76,6 +82,11 @@ struct AttentionArgumentNames {
 };
 
 Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names);
+// For the internal operators, where the query's rank gives the layout.
+Attention check_step(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens,
+                     double scale);
+void check_saved_result(const Attention& call, const SavedResult& saved);
 at::Tensor in_dtype_of(const at::Tensor& query, const OptionalTensor& slope);  // without overflowing
 void check_means(const Attention& call);
 

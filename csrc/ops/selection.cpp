@@ -79,33 +79,17 @@ void in_pieces(const at::Tensor& rows, Convert convert) {
   }
 }
 
-Attention blocking_of(const at::Tensor& query, const at::Tensor& key, at::IntArrayRef block_shape,
-                      at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens) {
-  const std::string layout = query.dim() == 3 ? "TND" : "BNSD";
-  return check_attention({.query = query,
-                          .key = key,
-                          .value = key,
-                          .block_shape = block_shape,
-                          .q_lens = q_lens,
-                          .kv_lens = kv_lens,
-                          .q_layout = layout,
-                          .kv_layout = layout,
-                          .scale = 1,
-                          .inner_precise = 0},
-                         {"block_shape", "q_lens", "kv_lens", "key", "scale"});
-}
-
 at::Tensor block_mask(const OptionalTensor& blocks, const OptionalTensor& counts, const at::Tensor& query,
                       const at::Tensor& key, at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens,
                       at::OptionalIntArrayRef kv_lens) {
-  const Attention call = blocking_of(query, key, block_shape, q_lens, kv_lens);
+  const Attention call = check_step(query, key, key, block_shape, q_lens, kv_lens, 1);
   return BlockTables::of(call, blocks, counts).mask().clone(at::MemoryFormat::Contiguous);
 }
 
 std::tuple<at::Tensor, at::Tensor> block_lists(const OptionalTensor& mask, const at::Tensor& query,
                                                const at::Tensor& key, at::IntArrayRef block_shape,
                                                at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens) {
-  const Attention call = blocking_of(query, key, block_shape, q_lens, kv_lens);
+  const Attention call = check_step(query, key, key, block_shape, q_lens, kv_lens, 1);
   const auto [indices, counts] = BlockTables::of_mask(call, mask).lists();
   return {indices.contiguous(), counts};
 }
@@ -149,7 +133,8 @@ BlockTables BlockTables::of_mask(const Attention& call, const OptionalTensor& gi
 }
 
 BlockTables BlockTables::of(const Attention& call, const OptionalTensor& blocks, const OptionalTensor& counts) {
-  return counts ? of_lists(call, blocks.value(), *counts) : of_mask(call, blocks);
+  CHECK_ARGUMENT(blocks || !counts, "counts needs the lists in blocks, got None");
+  return counts ? of_lists(call, *blocks, *counts) : of_mask(call, blocks);
 }
 
 BlockTables::Lists BlockTables::lists() const {

@@ -2,6 +2,7 @@
 #include "cpu/kernels/kernels.h"
 
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/attention_backward.h"
 #include "cpu/kernels/clusters.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/summaries.h"
@@ -13,6 +14,8 @@ constinit const Kernels MINDIESD_KERNELS = {
     .rows_with_bfloat16 = run_rows<BFloat16>,
     .attention = {FlashAttention<float, FloatProduct>::kernel(), FlashAttention<Float16, FloatProduct>::kernel(),
                   FlashAttention<BFloat16, BFloat16Product>::kernel()},
+    .backward = {FlashBackward<float, FloatProduct>::kernel(), FlashBackward<Float16, FloatProduct>::kernel(),
+                 FlashBackward<BFloat16, BFloat16Product>::kernel()},
     .clusters = {{project<float>, summarise<float>},
                  {project<Float16>, summarise<Float16>},
                  {project<BFloat16>, summarise<BFloat16>}},

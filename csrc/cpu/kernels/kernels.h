@@ -13,6 +13,8 @@ constexpr int kTileQueries = 128;
 constexpr int kTileKeys = 128;
 constexpr size_t kBufferAlignment = 64;
 
+static constexpr int padded_dim(int dim) { return (dim + 31) / 32 * 32; }
+
 // Rows of contiguous elements. The stride counts elements.
 struct Rows {
   void* data;
@@ -24,6 +26,7 @@ struct KeyTile {
   const void* packed;
   int keys;
   const float* bias = nullptr;  // added to each key's scaled scores
+  void* sums = nullptr;         // in the backward pass, where their gradients are added up
 };
 
 // Up to kTileQueries queries of one head, and where their results go.
@@ -50,6 +53,50 @@ struct AttentionKernel {
   void (*attend)(const QueryTile& tile, const KeyTile* keys, int64_t key_tiles, void* scratch, MatrixUnit unit);
 };
 
+// What the backward pass knows of one query.
+struct QueryTerms {
+  float top, offset;  // a score's weight is 2 ^ ((score - top) * scale * log2(e) + offset)
+  float mean;         // of its weights' gradients
+  float grad_lse;
+  float share;  // the sum of the weights that it gave to keys with a bias
+};
+
+// Up to kTileQueries queries of one head, in the backward pass.
+struct GradientTile {
+  Rows query, out, grad_out, grad_query;
+  Rows lse, grad_lse;  // float32
+  QueryTerms* terms;
+  float* sums;  // [queries][padded_dim(head_dim)], where their gradient is added up
+  int queries, head_dim;
+  float scale;
+  bool has_other_keys;  // which `out` and `lse` cover too
+};
+
+// One tile of keys, whose gradients are in `copies` sums that lie `copy_bytes` apart.
+struct KeyGradients {
+  const void* sums;
+  int64_t copies, copy_bytes;
+  Rows grad_key, grad_value;
+  float* grad_bias;  // may be null
+  int keys, head_dim;
+  float scale;
+};
+
+// A tile of queries is started with all its keys, accumulated with each of them once, and written. The keys' sums start
+// as zeros. Buffers are as for AttentionKernel.
+struct BackwardKernel {
+  using Step = void (*)(const GradientTile& tile, const KeyTile* keys, int64_t key_tiles, void* scratch,
+                        MatrixUnit unit);
+
+  size_t (*packed_bytes)(int keys, int head_dim);
+  size_t (*sums_bytes)(int keys, int head_dim);
+  size_t (*scratch_bytes)(int head_dim);
+  void (*pack)(Rows key, Rows value, int keys, int head_dim, void* packed);
+  Step start, accumulate;
+  void (*write_queries)(const GradientTile& tile);
+  void (*write_keys)(const KeyGradients& tile);
+};
+
 // The arithmetic of csrc/cpu/clusters.cpp, which cuts sets of tokens in two. `tokens` are numbers of rows of `x`.
 constexpr int kSampleTokens = 256, kRefinements = 6;
 
@@ -57,7 +104,6 @@ constexpr int kSampleTokens = 256, kRefinements = 6;
 // rows.
 constexpr int kMaxGroup = 32;
 constexpr float kVarianceUnit = 4, kBiasGain = 3;  // as in mindiesd/ops/summaries.py
-static constexpr int padded_dim(int dim) { return (dim + 31) / 32 * 32; }
 
 struct Group {
   Rows key, value;
@@ -94,6 +140,7 @@ struct Kernels {
   void (*rows_with_float16)(const RowBatch&);
   void (*rows_with_bfloat16)(const RowBatch&);
   AttentionKernel attention[3];  // by Dtype
+  BackwardKernel backward[3];
   ClusterKernel clusters[3];
   bool needs_matrix_unit;  // for bfloat16
 };

@@ -1,7 +1,8 @@
-// The matrix product behind both halves of attention: c[rows][kWidth] from a[rows][depth] and b[depth][kWidth].
+// The matrix product behind attention and its gradient: c[rows][kWidth] from a[rows][depth] and b[depth][kWidth].
 //
 // Operands are 32-bit words that hold kPerWord elements of the depth axis. `a` is stored in panels of kRows rows,
-// [panel][depth][kRows], so that it is read front to back, one broadcast at a time.
+// [panel][depth][kRows], so that it is read front to back, one broadcast at a time. An `a` that was just computed
+// may be stored row after row instead.
 #pragma once
 
 #include "cpu/kernels/kernels.h"
@@ -12,6 +13,8 @@ namespace {
 
 using Word = uint32_t __attribute__((may_alias));
 
+enum class Order { kPanels, kRowMajor };
+
 // Products whose accumulators stay in vector registers.
 template <typename Step>
 struct RegisterProduct : Step {
@@ -19,15 +22,18 @@ struct RegisterProduct : Step {
   using Step::kVecs;
 
   // c = a * b, plus c * keep if keep is given.
+  template <Order kOrder = Order::kPanels>
   static void multiply(const Word* a, const Bits* b, int rows, int depth, Vec* c, const Vec* keep, MatrixUnit) {
-    for (int row = 0; row < rows; row += kRows, c += kRows * kVecs) {
+    const int64_t row_step = kOrder == Order::kPanels ? 1 : depth, depth_step = kOrder == Order::kPanels ? kRows : 1;
+    for (int row = 0; row < rows; row += kRows, a += kRows * depth, c += kRows * kVecs) {
+      const Word* factors = a;
       Vec sums[kRows][kVecs] = {};
 #pragma GCC unroll 2
-      for (const Bits* column = b; column != b + depth * kVecs; column += kVecs, a += kRows) {
+      for (const Bits* column = b; column != b + depth * kVecs; column += kVecs, factors += depth_step) {
 #pragma GCC unroll 16
         for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-          for (int v = 0; v < kVecs; ++v) sums[r][v] = Step::add(sums[r][v], a + r, column[v]);
+          for (int v = 0; v < kVecs; ++v) sums[r][v] = Step::add(sums[r][v], factors + r * row_step, column[v]);
         }
       }
 #pragma GCC unroll 16
@@ -62,6 +68,7 @@ using FloatProduct = RegisterProduct<FloatStep>;
 struct BFloat16Product {
   static constexpr int kPerWord = 2, kRows = 1, kVecs = 4;
 
+  template <Order = Order::kPanels>  // panels of one row are row-major
   static void multiply(const Word* a, const Bits* b, int rows, int depth, Vec* c, const Vec* keep, MatrixUnit unit) {
     if (keep) {
       for (int v = 0; v < kVecs; ++v) {
