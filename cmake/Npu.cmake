@@ -1,6 +1,7 @@
 # The NPU bindings. They need torch_npu's headers and library, but nothing of CANN.
 add_library(mindiesd_npu SHARED
   csrc/npu/attention.cpp
+  csrc/npu/block_quant.cpp
   csrc/npu/exec.cpp
   csrc/npu/layers.cpp
   csrc/npu/norm_rope_concat.cpp)

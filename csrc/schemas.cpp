@@ -90,6 +90,13 @@ const Schema kSteps[] = {
      "Tensor? counts, SymInt[] block_shape, int[]? q_lens, int[]? kv_lens, float scale, bool asked_for_lse, "
      "bool has_means=False) -> "
      "(Tensor, Tensor, Tensor)"},
+    // attend_8bit.py
+    {"attend_8bit",
+     "(Tensor query, Tensor key, Tensor value, Tensor? blocks, Tensor? counts, Tensor? key_means, Tensor? value_means, "
+     "Tensor? bias, Tensor? slope, SymInt block, int group, float scale, str precision, bool rotate) -> Tensor"},
+    // block_scaling.py
+    {"quantize_blocks", "(Tensor x, SymInt block) -> (Tensor, Tensor)"},
+    {"dequantize_blocks", "(Tensor codes, Tensor scale, int block) -> Tensor"},
     // tables.py
     {"block_mask", "(Tensor? blocks, Tensor? counts, " + kBlockingArguments + ") -> Tensor"},
     {"block_lists", "(Tensor? mask, " + kBlockingArguments + ") -> (Tensor, Tensor)"},
@@ -124,6 +131,10 @@ const Schema kSteps[] = {
     // best_blocks.py
     {"best_blocks",
      "(Tensor q_means, Tensor k_means, Tensor q_protected, Tensor k_protected, float scale, SymInt keep) -> Tensor[]"},
+    // heaviest_blocks.py
+    {"heaviest_blocks",
+     "(Tensor query, Tensor key, SymInt block, float scale, float threshold, float sparsity, bool keep_sink) -> "
+     "Tensor"},
     // dense/
     {"attend_densely",
      "(Tensor query, Tensor key, Tensor value, Tensor? mask, SymInt? causal_offset, float scale) -> Tensor"},

@@ -18,6 +18,7 @@ from .layers import (
     fast_layernorm,
     get_activation_layer,
     layernorm_scale_shift,
+    quant_attention,
     rotary_position_embedding,
     sparse_attention,
 )
@@ -40,6 +41,7 @@ __all__ = [
     "get_activation_layer",
     "layernorm_scale_shift",
     "probe",
+    "quant_attention",
     "rain_fusion_attention",
     "rotary_position_embedding",
     "sparse_attention",

@@ -65,6 +65,13 @@ def as_float(value: object, name: str) -> float:
     return torch.sym_float(value)
 
 
+def as_share(value: object, name: str) -> float:
+    share = as_float(value, name)
+    if not 0 <= share <= 1:
+        raise ParametersInvalid(f"{name} must be between 0 and 1, got {value}")
+    return share
+
+
 def as_choice(value: object, name: str, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ParametersInvalid(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
@@ -109,7 +116,7 @@ def softmax_scale(scale: object, query: Tensor, name: str = "scale") -> float:
     return number
 
 
-def check_operands(operands: dict[str, Tensor], head_axis: int) -> None:
+def check_operands(operands: dict[str, Tensor], head_axis: int, may_be_fp8: bool = False) -> None:
     """The query, key and value under the caller's names. The head size is the last axis, and the batch the first."""
     (q_name, q), (k_name, k), (v_name, v) = operands.items()
     for name, x in operands.items():
@@ -119,7 +126,7 @@ def check_operands(operands: dict[str, Tensor], head_axis: int) -> None:
             raise ParametersInvalid(
                 f"{name} must be {q.dtype} on {q.device} as {q_name} is, got {x.dtype} on {x.device}"
             )
-    if q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if q.dtype not in (torch.float32, torch.float16, torch.bfloat16, *[torch.float8_e4m3fn] * may_be_fp8):
         raise ParametersInvalid(f"{q_name} must be float32, float16 or bfloat16, got {q.dtype}")
     if v.shape != k.shape:
         raise ParametersInvalid(f"{v_name} must have {k_name}'s shape, {list(k.shape)}, got {list(v.shape)}")

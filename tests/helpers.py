@@ -17,6 +17,10 @@ def check_against_reference(record, arguments, device, call=None):
     judge(record, arguments, device, call).check()
 
 
+def has_fp8(device):
+    return device != "npu" or torch.npu.get_device_name().startswith("Ascend950")
+
+
 def as_tuple(results):
     return (results,) if isinstance(results, torch.Tensor) else tuple(results)
 

@@ -50,6 +50,21 @@ Status aclnnBlockSparseAttentionGetWorkspaceSize(
     int64_t softmaxLseFlag, aclTensor* attentionOut, aclTensor* softmaxLseOptional, uint64_t* workspaceSize,
     aclOpExecutor** executor);
 
+Status aclnnBlockSparseAttentionV2GetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* blockSparseMaskOptional,
+    const aclTensor* attenMaskOptional, const aclIntArray* blockShapeOptional,
+    const aclIntArray* actualSeqLengthsOptional, const aclIntArray* actualSeqLengthsKvOptional,
+    const aclTensor* blockTableOptional, const aclTensor* qDequantScaleOptional, const aclTensor* kDequantScaleOptional,
+    const aclTensor* vDequantScaleOptional, char* qInputLayout, char* kvInputLayout, int64_t numKeyValueHeads,
+    int64_t maskType, double scaleValue, int64_t innerPrecise, int64_t blockSize, int64_t preTokens, int64_t nextTokens,
+    int64_t softmaxLseFlag, aclTensor* attentionOut, aclTensor* softmaxLseOptional, uint64_t* workspaceSize,
+    aclOpExecutor** executor);
+
+Status aclnnDynamicBlockQuantGetWorkspaceSize(const aclTensor* x, double minScale, char* roundMode, int64_t dstType,
+                                              int64_t rowBlockSize, int64_t colBlockSize, const aclTensor* yOut,
+                                              const aclTensor* scaleOut, uint64_t* workspaceSize,
+                                              aclOpExecutor** executor);
+
 Status aclnnBlockSparseAttentionGradGetWorkspaceSize(
     const aclTensor* dout, const aclTensor* query, const aclTensor* key, const aclTensor* value,
     const aclTensor* attentionOut, const aclTensor* softmaxLse, const aclTensor* blockSparseMaskOptional,

@@ -26,7 +26,10 @@ int64_t padded_head_dim(const Attention& call) { return call.head_dim <= 64 ? 64
 void check_limits(const Attention& call) {
   CHECK_ARGUMENT(call.query.scalar_type() != at::kFloat, "query must be float16 or bfloat16 on the NPU, got Float");
   CHECK_ARGUMENT(call.head_dim <= 128, "query's head size must be at most 128 on the NPU, got ", call.head_dim);
-  const int64_t multiple = is_ascend950() ? 16 : 128;
+  CHECK_ARGUMENT(!call.scales || is_ascend950(), "float8_e4m3fn inputs need an Ascend 950, and this chip is ",
+                 chip_name());
+  // CANN's own check asks for 16 with FP8 too, but MindIE-SD holds that its kernel needs 256.
+  const int64_t multiple = call.scales ? 256 : is_ascend950() ? 16 : 128;
   CHECK_ARGUMENT(call.block_kv % multiple == 0,
                  "the key block size (blockshape[1] or block_shape[1]) must be a multiple of ", multiple, " on ",
                  chip_name(), ", got ", call.block_kv);
@@ -56,6 +59,10 @@ at::Tensor filled_lse(const Attention& call, double value) {
   return at::full(call.query.sizes().slice(0, call.query.dim() - 1), value, call.query.options().dtype(at::kFloat));
 }
 
+at::TensorOptions result_options(const Attention& call) {
+  return call.scales ? call.query.options().dtype(at::kBFloat16) : call.query.options();
+}
+
 // The operands at a head size that CANN has kernels for. Zero channels change no score.
 struct PaddedOperands {
   explicit PaddedOperands(const Attention& call)
@@ -64,11 +71,13 @@ struct PaddedOperands {
         query(pad(call.query)),
         key(pad(call.key)),
         value(pad(call.value)),
-        out(at::empty(query.sizes(), query.options())),
+        out(at::empty(query.sizes(), result_options(call))),
         layout(call.packed ? "TND" : "BNSD") {}
 
   at::Tensor pad(const at::Tensor& tensor) const {
-    return padding ? at::constant_pad_nd(tensor, {0, padding}) : tensor;
+    if (!padding) return tensor;
+    if (tensor.scalar_type() == kFp8) return pad(tensor.view(at::kChar)).view(kFp8);  // CANN pads bytes everywhere
+    return at::constant_pad_nd(tensor, {0, padding});
   }
   at::Tensor result() const { return padding ? out.narrow(-1, 0, head_dim).contiguous() : out; }
 
@@ -116,14 +125,22 @@ AttentionResult from_mask(const Attention& call, const at::Tensor& mask, bool ma
   const bool wants_lse = call.wants_lse;
   const at::Tensor lse = filled_lse(call, wants_lse ? kNothingSelected : kNotComputed);
   if (call.query.numel() == 0 || call.key.numel() == 0)
-    return {at::zeros(call.query.sizes(), call.query.options()), lse};
+    return {at::zeros(call.query.sizes(), result_options(call)), lse};
 
   const PaddedOperands padded(call);
   const int64_t block_shape[] = {call.block_q, call.block_kv};
-  EXEC_NPU_CMD(aclnnBlockSparseAttention, padded.query, padded.key, padded.value, mask.view(at::kChar), nullptr,
-               at::IntArrayRef(block_shape), at::IntArrayRef(call.q_lens), at::IntArrayRef(call.kv_lens), nullptr,
-               padded.layout, padded.layout, call.kv_heads, kUnused, call.scale, accepted_precision(call), kUnused,
-               kNoWindow, kNoWindow, int64_t{wants_lse}, padded.out, wants_lse ? lse.unsqueeze(-1) : at::Tensor());
+  const at::IntArrayRef blocks = block_shape, q_lens = call.q_lens, kv_lens = call.kv_lens;
+  const at::Tensor bytes = mask.view(at::kChar), lse_out = wants_lse ? lse.unsqueeze(-1) : at::Tensor();
+  if (call.scales) {
+    EXEC_NPU_CMD(aclnnBlockSparseAttentionV2, padded.query, padded.key, padded.value, bytes, nullptr, blocks, q_lens,
+                 kv_lens, nullptr, call.scales.query, call.scales.key, call.scales.value, padded.layout, padded.layout,
+                 call.kv_heads, kUnused, call.scale, accepted_precision(call), kUnused, kNoWindow, kNoWindow,
+                 int64_t{wants_lse}, padded.out, lse_out);
+  } else {
+    EXEC_NPU_CMD(aclnnBlockSparseAttention, padded.query, padded.key, padded.value, bytes, nullptr, blocks, q_lens,
+                 kv_lens, nullptr, padded.layout, padded.layout, call.kv_heads, kUnused, call.scale,
+                 accepted_precision(call), kUnused, kNoWindow, kNoWindow, int64_t{wants_lse}, padded.out, lse_out);
+  }
   const at::Tensor out = padded.result();
   if (!may_have_empty_rows) return {out, lse};
   const auto is_empty = [&](const SampleRun& run) { return blocks_of(run, mask).any(-1).logical_not(); };
@@ -164,7 +181,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attend_backward_cann(const at::Te
 }  // namespace
 
 TORCH_LIBRARY_IMPL(mindie, PrivateUse1, m) { AttentionOperators<attend<true>>::bind_mindie(m); }
-TORCH_LIBRARY_IMPL(mindiesd, PrivateUse1, m) { AttentionOperators<attend<true>>::bind_mindiesd(m); }
+TORCH_LIBRARY_IMPL(mindiesd, PrivateUse1, m) { AttentionOperators<attend<true>, /*kTakesFp8=*/true>::bind_mindiesd(m); }
 TORCH_LIBRARY_IMPL(mindiesd_internal, PrivateUse1, m) {
   AttentionOperators<attend<false>>::bind_internal(m);  // every method keeps a block for each row
   m.impl("attend_backward_cann", &attend_backward_cann);

@@ -14,7 +14,9 @@ struct AclnnOperator {
 inline constexpr AclnnOperator kAclnnOperators[] = {
     {"aclnnRainFusionAttention", "8.5.1"},
     {"aclnnBlockSparseAttention", "9.0.0"},
+    {"aclnnBlockSparseAttentionV2", "9.1.0"},
     {"aclnnBlockSparseAttentionGrad", "9.1.0"},
+    {"aclnnDynamicBlockQuant", "8.5.0"},
     {"aclnnRotaryPositionEmbedding", "8.5.0"},
     {"aclnnAdaLayerNorm", "8.5.0"},
     {"aclnnAdaLayerNormV2", "8.5.0"},

@@ -22,7 +22,6 @@ void check_operand(const at::Tensor& tensor, const char* name, const at::Tensor&
 
 void check_operands(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                     const std::string& layout) {
-  check_activation(query, "query");
   check_operand(query, "query", query, layout);
   check_operand(key, "key", query, layout);
   check_operand(value, "value", query, layout);
@@ -104,12 +103,13 @@ std::vector<int64_t> Attention::mask_shape() const {
 }
 
 Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names) {
-  const auto& [query, key, value, block_shape, q_lens, kv_lens, q_layout, kv_layout, kv_heads, scale, inner_precise] =
-      given;
+  const auto& [query, key, value, block_shape, q_lens, kv_lens, q_layout, kv_layout, kv_heads, scale, inner_precise,
+               may_be_fp8] = given;
   CHECK_ARGUMENT(q_layout == "TND" || q_layout == "BNSD", "q_input_layout must be 'TND' or 'BNSD', got '", q_layout,
                  "'");
   CHECK_ARGUMENT(kv_layout == q_layout, "kv_input_layout must equal q_input_layout, '", q_layout, "', got '", kv_layout,
                  "'");
+  if (!may_be_fp8 || query.scalar_type() != at::kFloat8_e4m3fn) check_activation(query, "query");
   check_operands(query, key, value, q_layout);
   CHECK_ARGUMENT(kv_heads == 1 || kv_heads == key.size(1), names.kv_heads, " must be key's head count, ", key.size(1),
                  ", or the default 1, got ", kv_heads);

@@ -13,6 +13,7 @@ namespace mindiesd {
 
 constexpr int64_t kMaxHeadDim = 256;
 constexpr int64_t kMaxSampleTokens = int64_t{1} << 30;
+constexpr int64_t kScaledChannels = 128;
 
 // Consecutive samples of equal lengths. In either layout they form one strided [samples, heads, tokens, ...] view.
 struct SampleRun {
@@ -32,6 +33,13 @@ struct Means {
   explicit operator bool() const { return keys.defined(); }
 };
 
+// What FP8 operands are multiplied by: float32 [samples, heads, blocks, ceil(head_dim / kScaledChannels)].
+struct Scales {
+  at::Tensor query, key, value;
+
+  explicit operator bool() const { return query.defined(); }
+};
+
 // A checked call, with defaults filled in.
 struct Attention {
   at::Tensor query, key, value;
@@ -46,6 +54,7 @@ struct Attention {
   bool wants_lse = false;          // otherwise a device may leave it NaN
   bool wants_mask_kernel = false;  // where a device has one kernel for masks and one for lists
   Means means;                     // only in BNSD without padding, and with square blocks
+  Scales scales;                   // only in BNSD, and only for a device that takes FP8
 
   // The run's part of a tensor laid out as the query, as the key, or as a selection table.
   at::Tensor queries_of(const SampleRun& run, const at::Tensor& tensor) const;
@@ -74,6 +83,7 @@ struct AttentionArguments {
   int64_t kv_heads = 1;
   double scale;
   int64_t inner_precise;
+  bool may_be_fp8 = false;
 };
 
 // The operators spell the same arguments differently, and errors use the caller's spelling.

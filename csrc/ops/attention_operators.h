@@ -5,11 +5,12 @@
 
 #include <tuple>
 
+#include "ops/fp8.h"
 #include "ops/selection.h"
 
 namespace mindiesd {
 
-template <AttentionResult (*kAttend)(const Attention&, const BlockTables&)>
+template <AttentionResult (*kAttend)(const Attention&, const BlockTables&), bool kTakesFp8 = false>
 struct AttentionOperators {
   using TwoTensors = std::tuple<at::Tensor, at::Tensor>;
 
@@ -47,9 +48,6 @@ struct AttentionOperators {
                                  at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens, int64_t lse_flag,
                                  const OptionalTensor& q_scale, const OptionalTensor& k_scale,
                                  const OptionalTensor& v_scale) {
-    check_absent(q_scale, "q_dequant_scale", "FP8 attention is not supported");
-    check_absent(k_scale, "k_dequant_scale", "FP8 attention is not supported");
-    check_absent(v_scale, "v_dequant_scale", "FP8 attention is not supported");
     CHECK_ARGUMENT(lse_flag == 0 || lse_flag == 1, "softmax_lse_flag must be 0 or 1, got ", lse_flag);
     Attention call = check_attention(
         {.query = query,
@@ -62,8 +60,12 @@ struct AttentionOperators {
          .kv_layout = kv_layout,
          .kv_heads = kv_heads,
          .scale = scale,
-         .inner_precise = inner_precise},
+         .inner_precise = inner_precise,
+         .may_be_fp8 = true},
         {"block_shape", "actual_seq_lengths", "actual_seq_lengths_kv", "num_key_value_heads", "scale_value"});
+    call.scales = {or_undefined(q_scale), or_undefined(k_scale), or_undefined(v_scale)};
+    check_scales(call);
+    if (call.scales && !kTakesFp8) call = dequantised(call);
     call.wants_lse = lse_flag == 1;
     call.wants_mask_kernel = true;
     const auto [out, lse] = kAttend(call, BlockTables::of_mask(call, mask));

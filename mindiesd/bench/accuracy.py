@@ -22,6 +22,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "clustered": {"sparse_type": "clustered"},
     "plain": {"sparse_type": "rf_v2"},
     "compensated": {"sparse_type": "rf_v2", "compensate": True},
+    "ada_bsa": {"sparse_type": "ada_bsa"},
 }
 SPARSITIES = (0.5, 0.7, 0.8, 0.9, 0.95)
 HEADLINE = "clustered 0.9"
@@ -39,30 +40,47 @@ def of_an_image(tokens: int) -> dict[str, Any]:
 
 
 def candidates(sequence: dict[str, Any]) -> dict[str, video.Attention]:
+    """`ada_bsa` knows neither text nor a grid."""
     return {
-        f"{name} {sparsity}": partial(sparse_attention, sparsity=sparsity, **method, **sequence)
+        f"{name} {sparsity}": partial(
+            sparse_attention, sparsity=sparsity, **method, **({} if name == "ada_bsa" else sequence)
+        )
         for name, method in METHODS.items()
         for sparsity in SPARSITIES
     }
 
 
-def _curve(activations: Sequence[Sequence[Tensor]], sequence: dict[str, Any], setting: Setting) -> Race:
+def _precisions() -> dict[str, video.Attention]:
+    """Dense, and clustered at 0.9."""
+    return {
+        f"{precision} {sparsity}": partial(sparse_attention, precision=precision, sparsity=sparsity, sparse_type=method)
+        for precision in ("bf16", "fp8", "mix")
+        for sparsity, method in ((0.0, None), (0.9, "clustered"))
+    }
+
+
+def _curve(
+    activations: Sequence[Sequence[Tensor]],
+    methods: dict[str, video.Attention],
+    setting: Setting,
+    headline: str = HEADLINE,
+) -> Race:
     """Each layer gets the dense model's inputs."""
     layers = [[x.to(setting.dtype).to(setting.device) for x in layer] for layer in activations]
 
     def on_every_layer(attention: video.Attention) -> list[Tensor]:
         return [attention(*layer) for layer in layers]
 
-    curve = {name: partial(on_every_layer, attention) for name, attention in candidates(sequence).items()}
+    curve = {name: partial(on_every_layer, attention) for name, attention in methods.items()}
     dense = partial(on_every_layer, scaled_dot_product_attention)
     exact = dense()
     errors = {name: statistics.mean(map(relative_error, run(), exact)) for name, run in curve.items()}
-    return Race(curve[HEADLINE], {}, {DENSE: dense}, dict(curve), errors=errors | {OURS: errors[HEADLINE], DENSE: 0.0})
+    return Race(curve[headline], {}, {DENSE: dense}, dict(curve), errors=errors | {OURS: errors[headline], DENSE: 0.0})
 
 
 def _image_curve(name: str, setting: Setting) -> Race:
     layers = real_layers(photograph(name, 24 if setting.quick else images.GRID))
-    return _curve(layers, of_an_image(layers[0][0].shape[2]), setting)
+    return _curve(layers, candidates(of_an_image(layers[0][0].shape[2])), setting)
 
 
 def _grid(setting: Setting) -> video.Grid:
@@ -71,7 +89,11 @@ def _grid(setting: Setting) -> video.Grid:
 
 def _video_curve(clip: str | Path, setting: Setting) -> Race:
     layers = video.activations(clip, _grid(setting), setting.device).layers
-    return _curve(layers, {"latent_shape_q": _grid(setting)}, setting)
+    return _curve(layers, candidates({"latent_shape_q": _grid(setting)}), setting)
+
+
+def _precision_curve(clip: str | Path, setting: Setting) -> Race:
+    return _curve(video.activations(clip, _grid(setting), setting.device).layers, _precisions(), setting, "fp8 0.9")
 
 
 def _whole_model(clip: str | Path, setting: Setting) -> Race:
@@ -97,5 +119,6 @@ def cases(setting: Setting) -> Iterator[Case]:
         by_default = bool(clips) or not setting.quick
         yield Case(name, partial(_video_curve, clip, setting), by_default)
         yield Case(f"{name}-output", partial(_whole_model, clip, setting), by_default)
+        yield Case(f"{name}-precision", partial(_precision_curve, clip, setting), by_default)
     for name in PHOTOGRAPHS[:1] if setting.quick else PHOTOGRAPHS:
         yield Case(name, partial(_image_curve, name, setting), not clips)

@@ -6,6 +6,7 @@ from .flash_attn import attention_forward, attention_forward_varlen
 from .linear import Linear
 from .muls_add import muls_add
 from .norm import RMSNorm, fast_layernorm
+from .quant import quant_attention
 from .residual_gate_add import residual_gate_add
 from .rope import rotary_position_embedding
 from .sparse import sparse_attention
@@ -19,6 +20,7 @@ __all__ = [
     "get_activation_layer",
     "layernorm_scale_shift",
     "muls_add",
+    "quant_attention",
     "residual_gate_add",
     "rotary_position_embedding",
     "sparse_attention",

@@ -20,6 +20,7 @@ from .._arguments import (
     warn_unknown,
 )
 from ..ops.attention import block_sparse_attention
+from ..ops.block_scaling import FP8
 from ..ops.dense import check_elements, check_scores, dense_attention, packed_attention
 from ..utils import ParametersInvalid
 
@@ -145,14 +146,19 @@ def rain_fusion_attention_v3(
     """Attention over the blocks that are non-zero in `block_sparse_mask`, `[batch, heads, q_blocks, kv_blocks]`.
 
     Tensors are BNSD or BSND, and so is the result. Head counts come from the tensors, and are only checked.
-    `sparse_size` is an older name for `block_size_q`. FP8 inputs, which come with the three scales, are refused.
+    `sparse_size` is an older name for `block_size_q`.
+
+    With the three scales, the operands are what `fa_block_quant_preprocess` gives: FP8, and BNSD whatever
+    `input_layout` says. The result is then bfloat16 and BNSD, and `block_size_kv` defaults to 256.
     """
-    for name, given in zip("qkv", (q_dequant_scale, k_dequant_scale, v_dequant_scale), strict=True):
-        if given is not None:
-            raise ParametersInvalid(f"{name}_dequant_scale must be None because FP8 attention is not supported")
     token_axis = as_choice(input_layout, "input_layout", ("BNSD", "BSND")).index("S")
-    operands = _operands(query=query, key=key, value=value)
-    check_operands(operands, head_axis=3 - token_axis)
+    operands = {"query": query, "key": key, "value": value}
+    if as_tensor(query, "query").dtype == FP8:
+        token_axis, block_size_kv = 2, 256 if block_size_kv is None else block_size_kv
+        operands = {name: as_tensor(x, name) for name, x in operands.items()}
+    else:
+        operands = _operands(**operands)
+    check_operands(operands, head_axis=3 - token_axis, may_be_fp8=True)
     q, k, v = (x.transpose(token_axis, 2) for x in operands.values())
     check_scores([*q.shape[:3], k.shape[2]])
     if isinstance(block_sparse_mask, Tensor):
@@ -171,5 +177,8 @@ def rain_fusion_attention_v3(
         inner_precise=inner_precise,
         actual_seq_lengths=actual_seq_lengths,
         actual_seq_lengths_kv=actual_seq_lengths_kv,
+        q_dequant_scale=q_dequant_scale,
+        k_dequant_scale=k_dequant_scale,
+        v_dequant_scale=v_dequant_scale,
     )
     return out.transpose(token_axis, 2)

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._arguments import (
     as_choice,
     as_flag,
-    as_float,
     as_int,
+    as_share,
     as_tensor,
     as_truth,
     autocast_operands,
@@ -18,13 +18,15 @@ from .._arguments import (
     warn_once,
     warn_unknown,
 )
+from ..ops.attend_8bit import PRECISIONS
 from ..ops.dense import dense_attention
 from ..sparse import METHODS, Request, attend_sparsely
 from ..utils import ParametersInvalid
+from .quant.attention import dense_in_8_bits
 from .spans import describe_sequences
 
-_SPARSE_TYPES = {"clustered": "clustered", "rf_v2": "rainfusion", "rf_v3": "rainfusion"}
-# SGLang always sends these. They tune a quantised precision, which is refused.
+_SPARSE_TYPES = {"clustered": "clustered", "rf_v2": "rainfusion", "rf_v3": "rainfusion", "ada_bsa": "ada_bsa"}
+# SGLang always sends these. They tune MXFP4, which is refused.
 _INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")
 
 
@@ -59,6 +61,7 @@ def sparse_attention(
     `"clustered"` is the method to use. It groups each head's tokens by content, computes the blocks that matter most,
     and lets the others take part through their means. It needs no grid. `"rf_v2"` is MindIE-SD's RainFusion 2.0, which
     groups tokens by position and drops the other blocks. With both, text attends and is attended to exactly.
+    `"ada_bsa"` is MindIE-SD's too. It keeps the tokens' order, and knows neither text nor a grid.
 
     Args:
         q: `[batch, heads, tokens, head_size]`, or `[batch, tokens, heads, head_size]` for BSND.
@@ -70,19 +73,22 @@ def sparse_attention(
         head_num: The query's head count. Only checked; 1 skips the check.
         input_layout: `"BNSD"` or `"BSND"`.
         inner_precise: 1 lets the NPU compute the softmax of float16 inputs in float16.
-        sparse_type: `"clustered"`, or `"rf_v2"` or `"rf_v3"`, which are the same here. **None means dense.**
+        sparse_type: `"clustered"`, `"ada_bsa"`, or `"rf_v2"` or `"rf_v3"`, which are the same here.
+            **None means dense.**
         txt_len: The number of text tokens, which come before the video's.
         block_size: Tokens per block.
         latent_shape_q: The video's `(frames, height, width)`. Clustered attention only checks it, if given.
         latent_shape_k: The keys' grid, if it differs from the queries'.
         video_spans: Instead of `txt_len` and the latent shapes: clips as `{"start": token, "latent_shape": grid}`,
             in order. Tokens outside them are treated as text.
-        keep_sink: For `ada_bsa`, which is not supported. No effect.
-        keep_recent: Likewise.
-        cdf_threshold: Likewise.
+        keep_sink: `ada_bsa` only. The first key block is always kept; with this, its weight counts for nothing else.
+        keep_recent: No effect, because only causal `ada_bsa` would read it.
+        cdf_threshold: `ada_bsa` only. Each row keeps its heaviest blocks up to this share of its weight, from 0 to 1.
         sparsity: The share of the pairs of blocks to drop, from 0 to 1. RainFusion drops it from each row, and
-            clustered attention from each head as a whole. Every row keeps at least one block.
-        precision: Only `"bf16"`, which means no quantisation whatever the dtype.
+            clustered attention from each head as a whole. Every row keeps at least one block. For `ada_bsa` it is a
+            cap on what `cdf_threshold` keeps.
+        precision: `"bf16"` means no rounding, whatever the dtype. `"fp8"` and the more accurate `"mix"` round the
+            operands to 8 bits. Only `"fp8"` on an Ascend 950 gains speed, and the NPU refuses `"mix"`.
         protect_first_frame: RainFusion only. Keep each clip's first frame dense. Turn it off for a single image.
         compensate: RainFusion only. Let the dropped blocks take part as the means of 32 keys and values at a time, as
             clustered attention always does. It costs about as much as keeping 3% more blocks.
@@ -95,8 +101,7 @@ def sparse_attention(
         ParametersInvalid: An argument is wrong or asks for something unsupported.
     """
     warn_unknown("sparse_attention", kwargs, _INERT_KEYWORDS)
-    if precision != "bf16":
-        raise ParametersInvalid(f"precision must be 'bf16' (quantised attention is not supported), got {precision!r}")
+    as_choice(precision, "precision", ("bf16", *PRECISIONS))
     token_axis = as_choice(input_layout, "input_layout", ("BNSD", "BSND")).index("S")
     q, k, v = autocast_operands(as_tensor(q, "q"), as_tensor(k, "k"), as_tensor(v, "v"))
     check_operands({"q": q, "k": k, "v": v}, head_axis=3 - token_axis)
@@ -104,14 +109,20 @@ def sparse_attention(
     if as_int(head_num, "head_num") not in (1, heads):
         raise ParametersInvalid(f"head_num must be q's head count, {heads}, or the default 1, got {head_num}")
     scale = softmax_scale(scale, q)
-    if (cdf_threshold, keep_sink, keep_recent) != (1, True, True):
-        warn_once("sparse_attention ignores cdf_threshold, keep_sink and keep_recent, which only 'ada_bsa' would read")
+    if sparse_type != "ada_bsa" and (cdf_threshold, keep_sink, keep_recent) != (1, True, True):
+        warn_once("sparse_attention ignores cdf_threshold, keep_sink and keep_recent, which are for 'ada_bsa'")
+        cdf_threshold, keep_sink = 1.0, True
     q, k, v = (x.transpose(token_axis, 2) for x in (q, k, v))
     is_causal, compensate = as_truth(is_causal, "is_causal"), as_flag(compensate, "compensate")
     if sparse_type is None:
         if sparsity or compensate:
             warn_once("sparse_attention is dense without a sparse_type, so sparsity and compensate have no effect")
-        out = dense_attention(q, k, v, scale=scale, mask=attn_mask, causal_offset=0 if is_causal else None)
+        if precision == "bf16":
+            out = dense_attention(q, k, v, scale=scale, mask=attn_mask, causal_offset=0 if is_causal else None)
+        elif attn_mask is None and not is_causal:
+            out = dense_in_8_bits(q, k, v, scale, precision, rotate=precision == "fp8")
+        else:
+            raise ParametersInvalid(f"attn_mask and is_causal need precision='bf16', got {precision!r}")
         return out.transpose(token_axis, 2)
 
     if not isinstance(sparse_type, str) or sparse_type not in _SPARSE_TYPES:
@@ -119,9 +130,12 @@ def sparse_attention(
         raise ParametersInvalid(f"sparse_type {sparse_type!r} is not supported: use {names} or None")
     if attn_mask is not None or is_causal:
         raise ParametersInvalid(f"attn_mask and is_causal need sparse_type=None, got {sparse_type!r}")
-    sparsity = as_float(sparsity, "sparsity")
-    if not 0 <= sparsity <= 1:
-        raise ParametersInvalid(f"sparsity must be between 0 and 1, got {sparsity}")
+    if sparse_type == "ada_bsa":
+        if video_spans is not None or compensate:
+            raise ParametersInvalid("video_spans and compensate do not work with sparse_type 'ada_bsa'")
+        if as_int(txt_len, "txt_len"):  # SGLang sends it with every method
+            warn_once("'ada_bsa' ignores txt_len, so attention to text and from it is sparse too")
+        txt_len, latent_shape_q, latent_shape_k = 0, None, None
     queries, keys = describe_sequences(
         q.shape[2],
         k.shape[2],
@@ -136,11 +150,14 @@ def sparse_attention(
         _SPARSE_TYPES[sparse_type],
         queries,
         keys,
-        sparsity=sparsity,
+        sparsity=as_share(sparsity, "sparsity"),
         scale=scale,
         protect_first_frame=as_truth(protect_first_frame, "protect_first_frame"),
         compensate=compensate,
         inner_precise=as_int(inner_precise, "inner_precise"),
+        precision=precision,
+        cdf_threshold=as_share(cdf_threshold, "cdf_threshold"),
+        keep_sink=as_truth(keep_sink, "keep_sink"),
     )
     if q.numel() == 0 or queries.video_tokens == 0 or keys.video_tokens == 0:
         return dense_attention(q, k, v, scale=scale).transpose(token_axis, 2).contiguous()

@@ -54,7 +54,7 @@ def _function(name: str, op: Any, backward: Backward, saves_outputs: bool) -> An
         with torch.set_grad_enabled(modes[0]), setting_forward_grad(modes[1]), below_autograd():
             result = op(*args)
         # Copies, so that callers may change the results in place.
-        outputs = [output.clone() for output in result] if saves_outputs else []
+        outputs = [output.clone() for output in _as_sequence(result)] if saves_outputs else []
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in args), *outputs)
         ctx.settings = [None if isinstance(value, Tensor) else value for value in args]
         ctx.is_transformed = transforms_are_active()

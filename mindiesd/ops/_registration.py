@@ -88,4 +88,6 @@ def _autocast(op: Any, device_type: str, float32: bool, *args: Any) -> Any:
     dtype = torch.float32 if float32 else torch.get_autocast_dtype(device_type)
     key = DispatchKeySet(getattr(DispatchKey, _AUTOCAST_KEYS[device_type]))
     with excluding_keys(key):
+        if args[0].dtype == torch.float8_e4m3fn:  # its scales must stay float32 too
+            return op(*args)
         return op(*(cast_if_eligible(value, dtype) for value in args))

@@ -73,7 +73,7 @@ def attention_gradients(
     return dict(zip(names, found, strict=True))
 
 
-def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+def gradients(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
     """The saved log-sum-exp covers the means too, so the two kinds of key can be differentiated apart."""
     tables, has_means = BlockTables(a["blocks"], a["counts"]), a["key_means"] is not None
     blocking = Blocking(a["query"], a["key"], (a["block"], a["block"]))
@@ -87,5 +87,5 @@ def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
     return found
 
 
-register_step("attend", None, empty_result, _backward, saves_outputs=True)
+register_step("attend", None, empty_result, gradients, saves_outputs=True)
 register_step("run_signal_handlers", lambda: None, lambda: None)  # see csrc/ops/interrupt.h

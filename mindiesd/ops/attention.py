@@ -9,12 +9,13 @@ from torch import Tensor
 from .._arguments import as_choice, as_int, as_ints, as_tensor, call_checked, softmax_scale
 from ._registration import register
 from .attend import attention_gradients, empty_result
+from .block_scaling import FP8, refuse_gradient
 from .tables import Blocking, BlockTables
 
 
 def _fake_block_sparse(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     out, lse = empty_result(query)
-    return out, lse.unsqueeze(-1)
+    return out.bfloat16() if query.dtype == FP8 else out, lse.unsqueeze(-1)
 
 
 def _rainfusion_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
@@ -24,6 +25,8 @@ def _rainfusion_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str
 
 
 def _block_sparse_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    if a["query"].dtype == FP8:
+        refuse_gradient()
     tables = BlockTables(a["block_sparse_mask"])
     blocking = Blocking(a["query"], a["key"], a["block_shape"], a["actual_seq_lengths"], a["actual_seq_lengths_kv"])
     return attention_gradients(
@@ -155,6 +158,9 @@ def block_sparse_attention(
     actual_seq_lengths: Sequence[int] | None = None,
     actual_seq_lengths_kv: Sequence[int] | None = None,
     softmax_lse_flag: int = 0,
+    q_dequant_scale: Tensor | None = None,
+    k_dequant_scale: Tensor | None = None,
+    v_dequant_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention in which each block of queries sees only the key blocks that a mask marks for it.
 
@@ -174,6 +180,10 @@ def block_sparse_attention(
             no padding in BNSD.
         actual_seq_lengths_kv: The same for keys.
         softmax_lse_flag: 1 makes the NPU compute the log-sum-exp, which is otherwise NaN there.
+        q_dequant_scale: For BNSD operands that are all `float8_e4m3fn`, what each block of queries is multiplied by:
+            float32 `[batch, heads, query_blocks, ceil(head_size / 128)]`. The result is then bfloat16.
+        k_dequant_scale: The same for the blocks of keys, with the key's head count.
+        v_dequant_scale: The same for the values.
 
     Returns:
         A contiguous tensor shaped as `query`, and the float32 log-sum-exp, whose last axis has size 1. Padding rows,
@@ -197,6 +207,9 @@ def block_sparse_attention(
         actual_seq_lengths=_lengths(actual_seq_lengths, "actual_seq_lengths"),
         actual_seq_lengths_kv=_lengths(actual_seq_lengths_kv, "actual_seq_lengths_kv"),
         softmax_lse_flag=softmax_lse_flag,
+        q_dequant_scale=q_dequant_scale,
+        k_dequant_scale=k_dequant_scale,
+        v_dequant_scale=v_dequant_scale,
     )
 
 

@@ -4,11 +4,19 @@ import torch
 from torch import Tensor
 
 
-def hadamard(size: int, device: torch.device | str = "cpu") -> Tensor:
-    """Sylvester's matrix, normalised, in float32. For other sizes than powers of two, copies of the largest that fits
-    evenly stand on the diagonal, which is still orthogonal."""
-    sylvester = torch.ones(1, 1, dtype=torch.float32, device=device)
-    while size % (2 * len(sylvester)) == 0:
-        sylvester = torch.cat([torch.cat([sylvester, sylvester], 1), torch.cat([sylvester, -sylvester], 1)])
-    copies = torch.eye(size // len(sylvester), dtype=torch.float32, device=device)
-    return (copies[:, None, :, None] * sylvester[:, None] * len(sylvester) ** -0.5).reshape(size, size)
+def hadamard_order(size: int) -> int:
+    """The largest power of two that divides `size`."""
+    return size & -size
+
+
+def hadamard_signs(size: int, device: torch.device | str = "cpu") -> Tensor:
+    """Copies of Sylvester's matrix of that order along the diagonal, in float32."""
+    order, index = hadamard_order(size), torch.arange(size, dtype=torch.float32, device=device)[:, None]
+    places = torch.arange(order.bit_length() - 1, dtype=torch.float32, device=device).exp2().round()
+    bits, copy = (index / places).floor() % 2, (index / order).floor()
+    return (1 - 2 * (bits @ bits.mT % 2)) * (copy == copy.mT)
+
+
+def hadamard(size: int) -> Tensor:
+    """The same, scaled to be orthogonal."""
+    return hadamard_signs(size) * hadamard_order(size) ** -0.5

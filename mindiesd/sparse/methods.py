@@ -6,10 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..ops.attend import attend
+from ..ops.attend_8bit import attend_8bit
 from ..ops.geometry import MAX_TOKENS
 from ..ops.tables import BlockTables
 from ..utils import ParametersInvalid
-from . import clustered, rainfusion
+from . import ada_bsa, clustered, rainfusion
 from .request import Plan, Request, Selection
 
 # Ten times the tokens of Wan at 720p, with its 40 heads, make about 2^30 pairs of blocks.
@@ -21,11 +22,13 @@ class Method(NamedTuple):
     plan: Callable[[Tensor, Tensor, Request], Plan]  # from the query and the key
     select: Callable[[Tensor, Tensor, Tensor, Plan, Request], Selection]
     needs_grid: bool
+    orders_tokens: bool = True  # which is also what lets it keep text exact
 
 
 METHODS = {
     "clustered": Method(clustered.plan, clustered.select, needs_grid=False),
     "rainfusion": Method(rainfusion.plan, rainfusion.select, needs_grid=True),
+    "ada_bsa": Method(ada_bsa.plan, ada_bsa.select, needs_grid=False, orders_tokens=False),
 }
 
 
@@ -61,8 +64,12 @@ def attend_sparsely(
 ) -> tuple[Tensor, BlockTables]:
     """The result, which with `tokens_first` is a view of a contiguous BSND tensor, and the blocks that were kept."""
     plan, (q, k, v, tables, means) = select_blocks(q, k, v, request)
-    out, _ = attend(
-        q, k, v, tables, means=means, block=request.keys.block, scale=request.scale, inner_precise=request.inner_precise
-    )
+    block, scale, precision = request.queries.block, request.scale, request.precision
+    if precision == "bf16":
+        out, _ = attend(q, k, v, tables, means=means, block=block, scale=scale, inner_precise=request.inner_precise)
+    else:
+        rotate = precision == "fp8"
+        out = attend_8bit(q, k, v, tables, means=means, block=block, scale=scale, precision=precision, rotate=rotate)
     del q, k, v, means  # before the result is copied
-    return plan.queries.undo(out, tokens_first), tables
+    needs_copy = tokens_first or METHODS[request.method].orders_tokens
+    return plan.queries.undo(out, tokens_first) if needs_copy else out, tables

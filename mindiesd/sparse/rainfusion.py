@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from ..ops.attend_8bit import fp8_key_block
 from ..ops.best_blocks import best_blocks
 from ..ops.geometry import Geometry, filler_after
 from ..ops.means import GROUP, Means, group_sizes
 from ..ops.reorder import TokenOrder
+from ..ops.tables import Blocking, BlockTables
 from ..ops.windows import window_order
 from ..utils import ParametersInvalid
 from .request import Plan, Request, Selection, how_many_to_keep
@@ -25,14 +27,21 @@ def _order(geometry: Geometry, request: Request, device: torch.device) -> TokenO
     return window_order(geometry, request.protect_first_frame, device)
 
 
+def _keys(request: Request) -> Geometry:
+    """In FP8, MindIE-SD pools, protects and chooses keys in the wider blocks of CANN's kernel."""
+    return (
+        request.keys._replace(block=fp8_key_block(request.keys.block)) if request.precision == "fp8" else request.keys
+    )
+
+
 def plan(q: Tensor, k: Tensor, request: Request) -> Plan:
-    queries = _order(request.queries, request, q.device)
-    return Plan(queries, queries if request.keys == request.queries else _order(request.keys, request, q.device))
+    queries, keys = _order(request.queries, request, q.device), _keys(request)
+    return Plan(queries, queries if keys == request.queries else _order(keys, request, q.device))
 
 
 def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Selection:
-    geometry, scale, means = request.keys, request.scale, None
-    q, q_means = plan.queries.apply_and_pool(q, geometry.block)
+    geometry, block, scale, means = _keys(request), request.queries.block, request.scale, None
+    q, q_means = plan.queries.apply_and_pool(q, block)
     k, k_means = plan.keys.apply_and_pool(k, geometry.block)
     v = plan.keys.apply(v)
     keep = how_many_to_keep(geometry.blocks, request.sparsity)
@@ -44,4 +53,9 @@ def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Sel
         q_means, scale = torch.nn.functional.pad(q_means * scale, (0, 1), value=_SPREAD_POWER), 1.0
         k_means = torch.cat([k_means, spread.detach().clamp(1e-30, 1e30).log()[..., None]], 3)
     tables = best_blocks(q_means, k_means, plan.queries.protected, plan.keys.protected, scale=scale, keep=keep)
+    if geometry.block != block:
+        mask = tables.mask(Blocking(q, k, (block, geometry.block)))
+        tables = BlockTables(
+            mask.index_select(3, torch.arange(request.keys.blocks, dtype=torch.int32, device=q.device) // 2)
+        )
     return Selection(q, k, v, tables, means)

@@ -20,6 +20,9 @@ class Request(NamedTuple):
     protect_first_frame: bool = True
     compensate: bool = False
     inner_precise: int = 0
+    precision: str = "bf16"  # which means no rounding, or one of the 8-bit PRECISIONS
+    cdf_threshold: float = 1.0
+    keep_sink: bool = True
 
 
 class Plan(NamedTuple):

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
 from .record import Arguments, Draw
 
 
@@ -13,3 +15,5 @@ class Step(NamedTuple):
     is_differentiable: bool = False
     writes: tuple[str, ...] = ()  # the arguments that receive its results, if it returns none
     read: Callable[[Any, Arguments], Any] = lambda results, arguments: results  # for results of no fixed form
+    coarsest: torch.dtype | None = None  # a dtype that the results pass through, whatever the arguments have
+    needs_fp8: bool = False  # which of the NPUs only the 950 has

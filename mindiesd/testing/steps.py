@@ -8,6 +8,7 @@ from torch import Tensor
 from ..ops.tables import Blocking, BlockTables
 from .clustering import CLUSTERING
 from .record import Arguments, Draw
+from .rounding import ROUNDING
 from .step import Step
 
 _TOKENS, _BLOCK, _GROUP, _SCALE = 300, 128, 32, 0.2
@@ -222,6 +223,7 @@ STEPS = (
     ),
     Step("best_blocks", _best_blocks_sample, _best_blocks, read=_as_mask),
     *CLUSTERING,
+    *ROUNDING,
     Step(
         "attend_densely",
         lambda d: _operands(d) | {"mask": None, "causal_offset": 5, "scale": _SCALE},

@@ -16,6 +16,7 @@ struct Problem {
   std::vector<int64_t> q_lens = {}, kv_lens = {};
   int64_t block_q = 0, block_kv = 0;
   double scale = 0;
+  const aclTensor *q_scale = nullptr, *k_scale = nullptr, *v_scale = nullptr;  // of FP8 operands
 
   int64_t heads() const { return query.shape[1]; }
   int64_t dim() const { return query.shape.back(); }
@@ -36,19 +37,25 @@ struct Problem {
     write_row(&tensor, index_of(lengths, sample, head, token), row);
   }
 
+  static Row scaled(Row row, const aclTensor* scales, int64_t sample, int64_t head, int64_t block) {
+    const double factor = scales ? scales->get({sample, head, block, 0}) : 1;
+    for (double& channel : row) channel *= factor;
+    return row;
+  }
+
   void attend_block(int64_t sample, int64_t head, int64_t block, const std::vector<int64_t>& selected,
                     const aclTensor* lse) const {
     std::vector<std::vector<double>> keys, values;
     const int64_t kv_head = head / (heads() / key.shape[1]);
     for (const int64_t j : selected) {
       for (int64_t token = j * block_kv; token < std::min((j + 1) * block_kv, kv_lens[sample]); ++token) {
-        keys.push_back(read(key, kv_lens, sample, kv_head, token));
-        values.push_back(read(value, kv_lens, sample, kv_head, token));
+        keys.push_back(scaled(read(key, kv_lens, sample, kv_head, token), k_scale, sample, kv_head, j));
+        values.push_back(scaled(read(value, kv_lens, sample, kv_head, token), v_scale, sample, kv_head, j));
       }
     }
     if (keys.empty()) return;
     for (int64_t token = block * block_q; token < std::min((block + 1) * block_q, q_lens[sample]); ++token) {
-      const auto q = read(query, q_lens, sample, head, token);
+      const auto q = scaled(read(query, q_lens, sample, head, token), q_scale, sample, head, block);
       std::vector<double> scores, mixed(dim());
       for (const auto& k : keys) scores.push_back(scale * std::transform_reduce(q.begin(), q.end(), k.begin(), 0.0));
       const double top = std::ranges::max(scores);
@@ -93,13 +100,15 @@ std::vector<int64_t> checked_lengths(const aclIntArray* given, const aclTensor& 
 
 Problem checked_problem(const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* out,
                         const std::vector<int64_t>& block, const aclIntArray* q_lens, const aclIntArray* kv_lens,
-                        const char* q_layout, const char* kv_layout, int64_t kv_heads, double scale, int64_t precise) {
+                        const char* q_layout, const char* kv_layout, int64_t kv_heads, double scale, int64_t precise,
+                        bool is_fp8 = false) {
   require(query && key && value && out && q_layout && kv_layout, kNullArgument, "a required argument is null");
   const std::string layout = q_layout;
   require((layout == "TND" || layout == "BNSD") && layout == kv_layout, kInvalidArgument, "bad layouts");
-  require(query->dtype == kFloat16 || query->dtype == kBFloat16, kInvalidArgument, "bad dtype");
+  require(out->dtype == kFloat16 || out->dtype == kBFloat16, kInvalidArgument, "bad dtype");
   for (const aclTensor* tensor : {query, key, value, out}) {
-    require(tensor->dtype == query->dtype, kInvalidArgument, "mixed dtypes");
+    require(tensor->dtype == (is_fp8 && tensor != out ? int{kFloat8E4M3} : out->dtype), kInvalidArgument,
+            "mixed dtypes");
     require(tensor->rank() == std::ssize(layout), kInternalNull, "wrong rank");
     require(tensor->shape.back() == query->shape.back(), kInternalNull, "head sizes differ");
     require(std::ranges::min(tensor->shape) > 0, kTilingFailed, "empty tensor");
@@ -217,14 +226,25 @@ void differentiate(const Problem& p, const Gradients& g, int64_t sample, int64_t
   }
 }
 
-}  // namespace
+void take_scales(Problem& problem, const aclTensor* q_scale, const aclTensor* k_scale, const aclTensor* v_scale) {
+  require(is_ascend950(), kNoKernel, "this chip has no FP8");
+  require(!problem.packed && problem.block_kv % 256 == 0, kTilingFailed, "FP8 needs BNSD and key blocks of 256");
+  const auto shape_for = [](const aclTensor& x, int64_t block) {
+    return Index{x.shape[0], x.shape[1], blocks_in(x.shape[2], block), 1};
+  };
+  require_like(problem.q_scale = q_scale, kFloat32, shape_for(problem.query, problem.block_q));
+  require_like(problem.k_scale = k_scale, kFloat32, shape_for(problem.key, problem.block_kv));
+  require_like(problem.v_scale = v_scale, kFloat32, shape_for(problem.key, problem.block_kv));
+}
 
-extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
-    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* mask,
-    const aclTensor* attenMask, const aclIntArray* blockShape, const aclIntArray* qLens, const aclIntArray* kvLens,
-    const aclTensor* blockTable, char* qLayout, char* kvLayout, int64_t kvHeads, int64_t maskType, double scale,
-    int64_t innerPrecise, int64_t blockSize, int64_t preTokens, int64_t nextTokens, int64_t lseFlag, aclTensor* out,
-    aclTensor* lse, uint64_t* workspaceSize, aclOpExecutor** executor) {
+// Both versions. The second adds the scales.
+int prepare_masked(const char* name, const aclTensor* query, const aclTensor* key, const aclTensor* value,
+                   const aclTensor* mask, const aclTensor* attenMask, const aclIntArray* blockShape,
+                   const aclIntArray* qLens, const aclIntArray* kvLens, const aclTensor* blockTable,
+                   const aclTensor* qScale, const aclTensor* kScale, const aclTensor* vScale, char* qLayout,
+                   char* kvLayout, int64_t kvHeads, int64_t maskType, double scale, int64_t innerPrecise,
+                   int64_t blockSize, int64_t preTokens, int64_t nextTokens, int64_t lseFlag, aclTensor* out,
+                   aclTensor* lse, uint64_t* workspaceSize, aclOpExecutor** executor) {
   const auto plan = [&]() -> std::function<void()> {
     require(mask && mask->dtype == kInt8, kInvalidArgument, "the mask must be int8");
     require(!blockShape || blockShape->values.size() == 2, kInvalidArgument, "blockShape needs two elements");
@@ -233,9 +253,11 @@ extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
             kInvalidArgument, "a reserved argument is set");
     require(!qLens == !kvLens && (!qLens || (!qLens->values.empty() && !kvLens->values.empty())), kTilingFailed,
             "lengths must be both given or both null");
-    const Problem problem =
+    const bool is_fp8 = qScale || kScale || vScale;
+    Problem problem =
         checked_problem(query, key, value, out, blockShape ? blockShape->values : std::vector<int64_t>{128, 128}, qLens,
-                        kvLens, qLayout, kvLayout, kvHeads, scale, innerPrecise);
+                        kvLens, qLayout, kvLayout, kvHeads, scale, innerPrecise, is_fp8);
+    if (is_fp8) take_scales(problem, qScale, kScale, vScale);
     check_mask_shape(problem, *mask);
     auto lse_shape = query->shape;
     lse_shape.back() = 1;
@@ -251,12 +273,39 @@ extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
       });
     };
   };
-  return prepare("aclnnBlockSparseAttention",
-                 {ARG(query), ARG(key), ARG(value), ARG(mask), ARG(blockShape), ARG(qLens), ARG(kvLens), ARG(kvHeads),
-                  ARG(scale), ARG(innerPrecise), ARG(lseFlag), ARG(out), ARG(lse)},
-                 plan, workspaceSize, executor);
+  return prepare(
+      name,
+      {ARG(query), ARG(key), ARG(value), ARG(mask), ARG(blockShape), ARG(qLens), ARG(kvLens), ARG(kvHeads), ARG(scale),
+       ARG(innerPrecise), ARG(lseFlag), ARG(out), ARG(lse), ARG(qScale), ARG(kScale), ARG(vScale)},
+      plan, workspaceSize, executor);
+}
+
+}  // namespace
+
+extern "C" int aclnnBlockSparseAttentionGetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* mask,
+    const aclTensor* attenMask, const aclIntArray* blockShape, const aclIntArray* qLens, const aclIntArray* kvLens,
+    const aclTensor* blockTable, char* qLayout, char* kvLayout, int64_t kvHeads, int64_t maskType, double scale,
+    int64_t innerPrecise, int64_t blockSize, int64_t preTokens, int64_t nextTokens, int64_t lseFlag, aclTensor* out,
+    aclTensor* lse, uint64_t* workspaceSize, aclOpExecutor** executor) {
+  return prepare_masked("aclnnBlockSparseAttention", query, key, value, mask, attenMask, blockShape, qLens, kvLens,
+                        blockTable, nullptr, nullptr, nullptr, qLayout, kvLayout, kvHeads, maskType, scale,
+                        innerPrecise, blockSize, preTokens, nextTokens, lseFlag, out, lse, workspaceSize, executor);
 }
 DEFINE_LAUNCH(aclnnBlockSparseAttention)
+
+extern "C" int aclnnBlockSparseAttentionV2GetWorkspaceSize(
+    const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* mask,
+    const aclTensor* attenMask, const aclIntArray* blockShape, const aclIntArray* qLens, const aclIntArray* kvLens,
+    const aclTensor* blockTable, const aclTensor* qScale, const aclTensor* kScale, const aclTensor* vScale,
+    char* qLayout, char* kvLayout, int64_t kvHeads, int64_t maskType, double scale, int64_t innerPrecise,
+    int64_t blockSize, int64_t preTokens, int64_t nextTokens, int64_t lseFlag, aclTensor* out, aclTensor* lse,
+    uint64_t* workspaceSize, aclOpExecutor** executor) {
+  return prepare_masked("aclnnBlockSparseAttentionV2", query, key, value, mask, attenMask, blockShape, qLens, kvLens,
+                        blockTable, qScale, kScale, vScale, qLayout, kvLayout, kvHeads, maskType, scale, innerPrecise,
+                        blockSize, preTokens, nextTokens, lseFlag, out, lse, workspaceSize, executor);
+}
+DEFINE_LAUNCH(aclnnBlockSparseAttentionV2)
 
 extern "C" int aclnnBlockSparseAttentionGradGetWorkspaceSize(
     const aclTensor* dout, const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* out,

@@ -26,10 +26,12 @@ def tiny_encoder(monkeypatch):
 
 def test_a_clip_of_the_users_with_a_name_that_stays_text(mindiesd, tmp_path, monkeypatch):
     clip = shutil.copy(video.clip_path("carphone_pristine"), tmp_path / "my [b]$x_$ clip.mp4")
-    curve, whole = mindiesd(*COMMAND, "--clip", clip, "--plot", tmp_path / "plot.svg")["results"]
+    curve, whole, rounded = mindiesd(*COMMAND, "--clip", clip, "--plot", tmp_path / "plot.svg")["results"]
     assert (curve["case"], whole["case"]) == (str(clip), f"{clip}-output")
     assert 0 < curve["errors"]["clustered 0.5"] < curve["errors"]["clustered 0.9"]
     assert 0 < whole["errors"]["plain 0.5"] < whole["errors"]["plain 0.8"]
+    assert curve["errors"]["ada_bsa 0.9"] < 1e-5  # it caps only rows of ten blocks or more
+    assert rounded["errors"]["bf16 0.0"] < 1e-5 < rounded["errors"]["mix 0.0"] < rounded["errors"]["fp8 0.0"]
     assert "[b]$x_$ clip" in (tmp_path / "plot.svg").read_text()
 
 

@@ -9,13 +9,21 @@ from ..helpers import ROOT, run, run_python
 
 BINDING, SPARSE = "tests/npu/test_binding.py", "tests/npu/test_sparse.py"
 RECORDS, DENSE = "tests/ops/test_records.py", "tests/layers/test_attention.py"
+FP8 = "tests/sparse/test_8bit.py", "tests/layers/test_fp8_operands.py"
 CONFIGURATIONS = {
     "default_queue": ({"TASK_QUEUE_ENABLE": "1"}, ["tests"]),
     "a3_without_a_queue": ({"TASK_QUEUE_ENABLE": "0", "STAND_IN_CHIP": "Ascend910_9391"}, [BINDING]),
     "queue_level_2": ({"TASK_QUEUE_ENABLE": "2"}, [BINDING]),
     "ascend950": (
         {"STAND_IN_CHIP": "Ascend950PR_9589"},
-        [RECORDS, "tests/ops/test_attention.py", SPARSE, "-k", "test_sample or test_attention or test_sparse"],
+        [
+            RECORDS,
+            "tests/ops/test_attention.py",
+            SPARSE,
+            *FP8,
+            "-k",
+            "test_sample or test_attention or test_sparse.py or 8bit or fp8",
+        ],
     ),
     "first_generation": (
         {"STAND_IN_CHIP": "Ascend910A"},

@@ -198,12 +198,12 @@ def spans(*starts_and_shapes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"sparse_type": "ada_bsa"}, "'ada_bsa' is not supported"),
+        ({"sparse_type": "sla"}, "'sla' is not supported"),
         ({"compensate": "yes"}, "compensate must be a bool"),
         ({"protect_first_frame": "False"}, "protect_first_frame must be a bool"),
         ({"is_causal": "False", "sparse_type": None}, "is_causal must be a bool"),
-        ({"precision": "fp8"}, "precision .* got 'fp8'"),
-        ({"precision": "mix"}, "precision .* got 'mix'"),
+        ({"precision": "mxfp4"}, "precision .* got 'mxfp4'"),
+        ({"precision": "fp8", "sparse_type": None, "is_causal": True}, "is_causal need precision='bf16'"),
         ({"input_layout": "TND"}, "input_layout"),
         ({"sparsity": 80}, "sparsity must be between"),
         ({"sparsity": math.nan}, "sparsity must be between"),

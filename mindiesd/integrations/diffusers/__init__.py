@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 import torch
 
-from ..._arguments import as_flag, as_int, as_ints
+from ..._arguments import as_flag, as_int, as_ints, as_share
 from ...utils import ParametersInvalid
 from ..sparsify._denoiser import sparsified_in
 from ..sparsify._families import FAMILY_NAMES, family_of
 from ..sparsify._modules import unwrapped
-from ..sparsify._settings import Settings, as_sparsity
+from ..sparsify._settings import Settings
 from ..sparsify._sparsify import Sparsified
 
 __all__ = ["disable_rainfusion", "enable_rainfusion"]
@@ -47,7 +47,7 @@ def enable_rainfusion(
         dense_steps=(as_int(dense_steps, "dense_steps"), 0),
         compensate=as_flag(compensate, "compensate"),
     )
-    Sparsified(transformer, settings, as_sparsity(sparsity))
+    Sparsified(transformer, settings, as_share(sparsity, "sparsity"))
 
 
 def disable_rainfusion(transformer: torch.nn.Module) -> None:

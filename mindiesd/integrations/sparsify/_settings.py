@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from ..._arguments import as_choice, as_float, as_int
+from ..._arguments import as_choice, as_int
 from ...sparse import METHODS
 from ...utils import ParametersInvalid
 
@@ -26,13 +26,6 @@ class Settings(NamedTuple):
 
 def default_settings(has_scheduler: bool) -> Settings:
     return Settings(dense_steps=(0.2 if has_scheduler else 0, 0))
-
-
-def as_sparsity(value: object) -> float:
-    sparsity = as_float(value, "sparsity")
-    if not 0 <= sparsity <= 1:
-        raise ParametersInvalid(f"sparsity must be between 0 and 1, got {value}")
-    return sparsity
 
 
 def _as_layers(value: object) -> tuple[int | str, ...]:
@@ -59,7 +52,7 @@ def _as_steps(value: object) -> tuple[Steps, Steps]:
 
 
 _CHECKS: dict[str, Any] = {
-    "method": lambda value: as_choice(value, "method", tuple(METHODS)),
+    "method": lambda value: as_choice(value, "method", tuple(name for name in METHODS if METHODS[name].orders_tokens)),
     "block_size": lambda value: as_int(value, "block_size", minimum=1),
     "min_tokens": lambda value: as_int(value, "min_tokens"),
     "dense_layers": _as_layers,

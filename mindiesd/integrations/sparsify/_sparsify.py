@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from ..._arguments import as_flag
+from ..._arguments import as_flag, as_share
 from ...utils import ParametersInvalid
 from ._denoiser import Denoiser, sparsified_in
 from ._families import family_of
@@ -16,7 +16,7 @@ from ._modules import has_scheduler, joined, matches, models_in, modules_to_watc
 from ._plan import ModelShape, Plan
 from ._report import Report
 from ._runs import Runs
-from ._settings import Settings, Steps, as_sparsity, default_settings
+from ._settings import Settings, Steps, default_settings
 from ._steps import step
 from ._wrapping import wrapping_of
 
@@ -138,7 +138,7 @@ def sparsify(
     measure = as_flag(measure, "measure")
     if plan is None:
         settings = default_settings(has_scheduler(model)).changed(method=method, block_size=block_size, **keywords)
-        return Sparsified(model, settings, as_sparsity(0.8 if sparsity is None else sparsity), measure)
+        return Sparsified(model, settings, as_share(0.8 if sparsity is None else sparsity, "sparsity"), measure)
     plan = plan if isinstance(plan, Plan) else Plan.load(plan)
     if sparsity is not None:
         raise ParametersInvalid("give either sparsity or plan, which has a sparsity for each layer")

@@ -1,0 +1,87 @@
+"""The selection of `ada_bsa`: each row's blocks with the greatest estimated weight. Tensors are BNSD."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ._registration import register_step
+from .groups import by_heads
+from .tables import count_blocks, pieces
+
+RUN = 8  # tokens
+_SCORES_PER_PIECE = {True: 2**21, False: 2**27}  # by whether the CPU's cache should hold them
+_LEAST_CAPPED_BLOCKS, _TIE = 10, 1e-5
+
+
+class Rule(NamedTuple):
+    threshold: float  # the share of a row's weight to reach
+    sparsity: float  # caps the number of blocks
+    keep_sink: bool  # the first block's weight does not count towards the threshold
+
+
+def keep_by_weight(weights: Tensor, rule: Rule) -> Tensor:
+    """The first and the last block are always kept. So is the whole of a row whose weights are NaN."""
+    columns, free = weights.shape[-1], weights.clone()
+    free[..., -1].zero_()
+    if rule.keep_sink:
+        free[..., 0].zero_()
+    ranked = free.sort(descending=True).values
+    if rule.threshold < 1:
+        sums = ranked.cumsum(-1)
+        reached = (sums < rule.threshold * sums[..., -1:]).sum(-1, keepdim=True)
+        least = ranked.gather(-1, reached)
+    else:
+        reached, least = (torch.full_like(ranked[..., :1], value) for value in (columns, 0))
+    if columns >= _LEAST_CAPPED_BLOCKS:
+        # In float32, which decides how MindIE-SD rounds it down.
+        cap = float((1 - torch.tensor(rule.sparsity, dtype=torch.float32, device="cpu")) * columns)
+        least = torch.where(reached > cap, ranked[..., max(int(cap), 1) - 1, None], least)
+    kept = (free <= least - _TIE).logical_not_()
+    kept[..., 0].fill_(True)
+    kept[..., -1].fill_(True)
+    return kept
+
+
+def _sums(x: Tensor, size: int, count: int, axis: int) -> Tensor:
+    if missing := size * count - x.shape[axis]:
+        x = pad(x, (0, 0) * (2 - axis) + (0, missing))
+    return x.unflatten(axis, (count, size)).sum(axis + 1)
+
+
+def _select_heads(block: int, scale: float, rule: Rule, query: Tensor, key: Tensor) -> list[Tensor]:
+    rows, columns = count_blocks(query.shape[1], block), count_blocks(key.shape[1], block)
+    dtype = torch.float32 if query.is_cpu else query.dtype  # accelerators are many times slower in float32
+    # With a run's keys reversed, one product of two runs sums the antidiagonal of their scores.
+    keys = key[:, : key.shape[1] // RUN * RUN].unflatten(1, (-1, RUN)).flip(2).flatten(2).to(dtype).mT
+    per_row, per_column = (min(block // RUN, count_blocks(x.shape[1], RUN)) for x in (query, key))
+    work, kept = len(query) * rows * per_row * keys.shape[2], []
+    for part in pieces(rows, count_blocks(work, _SCORES_PER_PIECE[query.is_cpu])):
+        q = query[:, part.start * block : part.stop * block].to(dtype)
+        q = (pad(q, (0, 0, 0, -q.shape[1] % RUN)) if q.shape[1] % RUN else q).reshape(len(q), -1, keys.shape[1])
+        weights = torch.baddbmm(q.new_zeros(()), q, keys, beta=0, alpha=scale / RUN).softmax(2)
+        kept.append(_sums(_sums(weights, per_row, part.stop - part.start, 1).float(), per_column, columns, 2))
+    return [keep_by_weight(torch.cat(kept, 1), rule)]
+
+
+def heaviest_blocks(
+    query: Tensor, key: Tensor, block: int, scale: float, threshold: float, sparsity: float, keep_sink: bool
+) -> Tensor:
+    """A block mask. The weights come from the softmax over pairs of runs, each scored by its antidiagonal."""
+    if key.shape[2] < RUN:
+        return _fake(query, key, block).fill_(True)
+    if key.shape[1] != query.shape[1]:
+        key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    select = functools.partial(_select_heads, block, scale, Rule(threshold, sparsity, keep_sink))
+    scores = query.shape[1] * query.shape[2] * key.shape[2] // RUN**2
+    return by_heads(select, query, key, parts=count_blocks(scores, _SCORES_PER_PIECE[False]))[0]
+
+
+def _fake(query: Tensor, key: Tensor, block: int, *_: Any) -> Tensor:
+    blocks = count_blocks(query.shape[2], block), count_blocks(key.shape[2], block)
+    return query.new_empty((*query.shape[:2], *blocks), dtype=torch.bool)
+
+
+register_step("heaviest_blocks", heaviest_blocks, _fake)
