@@ -115,6 +115,15 @@ def _sparse(query: Tensor, key: Tensor, value: Tensor, **settings: Any) -> Tenso
     return layers.sparse_attention(query, key, value, input_layout="BSND", **settings)
 
 
+def _representable_sample(draw: Draw) -> Arguments:
+    """FP8 holds these operands, their weights and their result exactly, under another scale for each block."""
+    unit, position = torch.eye(64, dtype=draw.dtype), torch.arange(512)
+    key = 7 * unit[position // 8] * (1 - 2 * (position[:, None] % 2))  # their mean is zero
+    value = (4 * draw(2, 64, 2, 64)).round().clamp(-7, 7)[:, position // 8] * (1 + position[:, None, None] // 256)
+    query = 28 * unit[draw(2, 150, 4, 64).argmax(3)] * (1 + position[:150, None, None] // 128)
+    return {"query": query, "key": key[:, None].expand(value.shape), "value": value}
+
+
 def _gradient_sample(case: AttentionCase, flag: int, draw: Draw) -> Arguments:
     return case.with_mask(draw.dtype) | {"softmax_lse_flag": flag}
 
@@ -158,10 +167,17 @@ ROUTES = (
         _reference(lambda query, key, value, **_: _attend(query, key, value)),
         {
             "rf_v2": _dominated_sample,
+            "ada_bsa": lambda d: _dominated_sample(d) | {"sparse_type": "ada_bsa", "cdf_threshold": 0.9},
             "compensated": partial(_sparse_sample, sparse_type="rf_v2", compensate=True),
             "clustered": partial(_sparse_sample, sparse_type="clustered"),
         },
         npu_takes_float32=False,
+    ),
+    _route(
+        "quant_attention",
+        partial(layers.quant_attention, layout="BSND"),
+        _reference(_attend),
+        {"fp8": _representable_sample},
     ),
     _route(
         "block_sparse_gradients",

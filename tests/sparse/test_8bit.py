@@ -8,8 +8,10 @@ import torch
 from mindiesd import ParametersInvalid, quant_attention, sparse_attention
 from mindiesd.ops.block_scaling import FP8, Format, rounded
 from mindiesd.ops.rotation import hadamard
+from mindiesd.testing.accuracy import judge
 from mindiesd.testing.record import Draw
 from mindiesd.testing.rounding import quantise
+from mindiesd.testing.routes import ROUTES
 
 from ..helpers import has_fp8
 from . import reference
@@ -75,6 +77,11 @@ def test_rounding_is_the_only_difference(method, precision, device):
     least, most = ERRORS[precision]
     assert out.dtype == q.dtype
     assert least < error(out, unrounded) < most
+
+
+def test_operands_that_fp8_holds_lose_nothing(device):
+    (route,) = (route for route in ROUTES if route.name == "quant_attention")
+    judge(route, route.samples[0].make(torch.float32), device, route.wrapper).check()
 
 
 def test_mix_rounds_as_it_says():
