@@ -1,6 +1,5 @@
 """CUDA's attention kernels in order of priority. The first that has no objection serves a run of equal samples."""
 
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 
 from .._native.loader import native
 from .run import Run, copy_engine_can_read
+from .support import architecture, gpu_problem, triton_problem
 
 SWITCH = "MINDIESD_CUDA_KERNEL"
 _TILE = 128
@@ -25,8 +25,8 @@ class Kernel(NamedTuple):
 def _hopper_unavailable(device: torch.device) -> str | None:
     if native.hopper_problem:
         return native.hopper_problem
-    capability = torch.cuda.get_device_capability(device)
-    return None if capability == (9, 0) else "it needs sm_90, and this GPU is sm_{}{}".format(*capability)
+    name = architecture(device)
+    return None if name == "sm_90" else f"it needs sm_90, and this GPU is {name}"
 
 
 def _hopper_refusal(run: Run) -> str | None:
@@ -41,7 +41,7 @@ def _hopper_refusal(run: Run) -> str | None:
 
 
 def _triton_unavailable(device: torch.device) -> str | None:
-    return None if importlib.util.find_spec("triton") else "Triton is not installed"
+    return triton_problem() or gpu_problem(device)
 
 
 def _launch_triton(run: Run) -> None:

@@ -7,9 +7,9 @@ from mindiesd.testing.record import to_device
 from ..helpers import check_against_reference
 
 
-def check_bad_entries_are_skipped(call, device, block=128):
-    """The kernel gets the bad tables, and the reference what is left of them."""
-    arguments = AttentionCase((300,), (3 * block - 84,), block=(128, block)).with_tables(torch.float16)
+def bad_and_clean_tables(dtype, block):
+    """Arguments with what is left of some bad tables, and those tables."""
+    arguments = AttentionCase((300,), (3 * block - 84,), block=(128, block)).with_tables(dtype)
     rows = [
         ([0, -1, 3, 2, 2**32 + 1], 5),
         ([2**62, -(2**63), 2**31, 7, -5], 5),
@@ -24,5 +24,10 @@ def check_bad_entries_are_skipped(call, device, block=128):
         indices, counts = zip(*rows, strict=True)
         return {"select_idx": torch.tensor(indices).view(3, 2, 5), "select_num_idx": torch.tensor(counts).view(3, 2)}
 
-    clean, bad = tables([(row + [0] * (5 - len(row)), len(row)) for row in valid]), to_device(tables(rows), device)
-    check_against_reference(RAINFUSION, arguments | clean, device, lambda **given: call(**given | bad))
+    return arguments | tables([(row + [0] * (5 - len(row)), len(row)) for row in valid]), tables(rows)
+
+
+def check_bad_entries_are_skipped(call, device, block=128):
+    """The kernel gets the bad tables, and the reference what is left of them."""
+    arguments, bad = bad_and_clean_tables(torch.float16, block)
+    check_against_reference(RAINFUSION, arguments, device, lambda **given: call(**given | to_device(bad, device)))

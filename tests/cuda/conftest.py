@@ -1,11 +1,13 @@
-"""Spares Triton's interpreter the work that takes half of its time and changes no result."""
+"""Makes Triton's interpreter round as a GPU does, and spares it the work that takes half of its time."""
 
 import os
 from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
 
 def patch_the_language_once(interpreter):
@@ -35,6 +37,13 @@ def type_tuples_on_demand(core):
     core.tuple.type.__set_name__(core.tuple, "type")
 
 
+def convert_bfloat16(data, source, target, rounding):
+    """The interpreter's own conversion cuts digits off instead of rounding."""
+    if source.is_bf16():
+        return (data.astype(np.uint32) << 16).view(np.float32)
+    return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+
+
 @pytest.fixture(scope="session", autouse=os.environ.get("TRITON_INTERPRET") == "1")
 def quick_interpreter():
     from triton.language import core
@@ -42,6 +51,7 @@ def quick_interpreter():
 
     patch_the_language_once(interpreter)
     type_tuples_on_demand(core)
+    interpreter._convert_float = convert_bfloat16
     # It repeats all integer arithmetic in 64 bits, for assertions that only its debug mode evaluates.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -11,7 +11,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from mindiesd._cuda import steps as cuda_steps
-from mindiesd._cuda.kernels import attention, means
+from mindiesd._cuda import support
 from mindiesd._native.builder import find_nvcc
 from mindiesd.testing.attention_case import AttentionCase
 
@@ -37,8 +37,7 @@ def compiled(request, monkeypatch):
         assert kernels[-1].metadata.shared <= SHARED_MEMORY[request.param]
 
     monkeypatch.setattr(JITFunction, "run", compile_instead)
-    for module in (attention, means):
-        monkeypatch.setattr(module, "architecture", lambda device: request.param // 10)
+    monkeypatch.setattr(support, "architecture", lambda device: f"sm_{request.param}")
     monkeypatch.setenv("MINDIESD_CUDA_KERNEL", "triton")
     return kernels
 

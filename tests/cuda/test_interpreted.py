@@ -1,5 +1,6 @@
 """The CUDA path on CPU tensors, with the kernels in Triton's interpreter. It is chosen before Triton is imported."""
 
+import itertools
 import os
 import sys
 
@@ -17,8 +18,10 @@ from ..helpers import DTYPES, ROOT, check_against_reference, run
 from ..ops.test_steps import check_step
 from ..sparse import test_clustered
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
+from . import gradient_checks
 from .bad_tables import check_bad_entries_are_skipped
 
+EXHAUSTIVE = bool(os.environ.get("TEST_EVERY_KERNEL"))  # by `make test-kernels`
 # One dtype per sample, in rotation, because the interpreter is slow.
 SAMPLES = [
     pytest.param(record, sample, DTYPES[(i + j) % 3], id=f"{record.name}-{sample.name}")
@@ -29,6 +32,14 @@ SAMPLES = [
     # The types of norm_rope_concat only choose among stages that the kernel has in other operators too.
     if not sample.name.startswith("types_") or j % 7 == 0
 ]
+# Each case costs about a second, and several in float32, whose tiles are small.
+GRADIENTS = [
+    *((name, torch.float32) for name in ("empty_samples", "small_and_steep")),
+    *((name, torch.float16) for name in ("huge_scores", "small_blocks", "no_keys", "no_queries", "zero_scale")),
+    *((name, torch.bfloat16) for name in ("packed_batch", "grouped_heads_in_a_ragged_batch", "wide_and_long_blocks")),
+]
+if EXHAUSTIVE:
+    GRADIENTS = list(itertools.product(gradient_checks.GRADIENT_CASES, DTYPES))
 
 
 def as_on_cuda(name):
@@ -36,20 +47,23 @@ def as_on_cuda(name):
     return lambda **arguments: operator.redispatch(cuda, **arguments)
 
 
+class AsOnCuda(TorchDispatchMode):
+    """Sends the steps whose names end in a certain way to their CUDA forms."""
+
+    def __init__(self, ending=""):
+        super().__init__()
+        self.ending = ending
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        cuda, is_step = torch._C.DispatchKey.CUDA, op.namespace == "mindiesd_internal"
+        if is_step and op.name().endswith(self.ending) and op.has_kernel_for_dispatch_key(cuda):
+            with self:
+                return op.redispatch(torch._C.DispatchKeySet(cuda), *args, **(kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
 @pytest.fixture
 def cuda_path():
-    """Sends every step to its CUDA form."""
-
-    class AsOnCuda(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.namespace == "mindiesd_internal" and op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA):
-                with self:
-                    return redispatch(op, args, kwargs)
-            return op(*args, **(kwargs or {}))
-
-    def redispatch(op, args, kwargs):
-        return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **(kwargs or {}))
-
     with AsOnCuda():
         yield
 
@@ -104,3 +118,36 @@ class TestInterpreted:
     )
     def test_compensation(self, options, layout, dtype, cuda_path):
         check_call(options | {"protect_first_frame": False}, layout, "cpu", dtype)
+
+
+@pytest.mark.interpreted
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+class TestBackward:
+    @pytest.fixture(autouse=True)
+    def after_the_cpus_forward_pass(self):
+        """That one is quick, and rounds in its own way, as the Hopper kernel does."""
+        with AsOnCuda("_backward"):
+            yield
+
+    @pytest.mark.parametrize(("name", "dtype"), GRADIENTS, ids=str)
+    def test_case(self, name, dtype):
+        gradient_checks.check_case(name, dtype, "cpu")
+
+    def test_masks(self):
+        gradient_checks.check_masks("cpu")
+
+    def test_rows_that_need_care_beside_others(self):
+        gradient_checks.check_rows_that_need_care_beside_others("cpu")
+
+    def test_bad_entries(self):
+        gradient_checks.check_bad_entries(torch.float16, "cpu")
+
+    def test_views(self):
+        gradient_checks.check_views_give_the_results_of_their_copies("cpu")
+
+    @pytest.mark.parametrize("operand", ["query", "key", "value", "grad_out", "grad_lse"])
+    def test_a_nan_stays_in_its_blocks(self, operand):
+        gradient_checks.check_a_nan_stays_in_its_blocks(operand, torch.float16, "cpu")
+
+    def test_huge_scores_beside_means(self):
+        gradient_checks.check_huge_scores_beside_means("cpu")

@@ -3,32 +3,11 @@
 import triton
 import triton.language as tl
 
-# Triton's interpreter cannot multiply bfloat16.
-_WIDEN = tl.constexpr(bool(triton.knobs.runtime.interpret))
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from .tiles import LOG2_E, dot, head_of, load_rows
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if _WIDEN or a.dtype == tl.float32:
-        total = tl.dot(a.to(tl.float32), b.to(tl.float32), total, input_precision="ieee")
-    else:
-        total = tl.dot(a, b, total)
-    return total
-
-
-@triton.jit
-def _load_rows(
-    view: tl.tuple, tokens: tl.tensor, present: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
-) -> tl.tensor:
-    """A view is one head's address, and its strides along tokens and channels."""
-    channels = tl.arange(0, TILE_D)
-    pointers = view[0] + tokens.to(tl.int64)[:, None] * view[1] + channels.to(tl.int64)[None, :] * view[2]
-    return tl.load(pointers, present[:, None] & (channels < DIM)[None, :], other=0.0)
-
-
-@triton.jit
-def _store_rows(
+def _store_results(
     out: tl.tuple,
     lse: tl.tuple,
     tokens: tl.tensor,
@@ -58,6 +37,41 @@ def _survey(row: tl.tuple, count: tl.tensor, kv_len: tl.tensor, BLOCK_KV: tl.con
 
 
 @triton.jit
+def _step(
+    top: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    q: tl.tensor,
+    views: tl.tuple,
+    maps: tl.tuple,
+    row: tl.tuple,
+    step: tl.tensor,
+    kv_len: tl.tensor,
+    to_log2: tl.tensor,
+    BLOCK_KV: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> tl.tuple:
+    STEPS: tl.constexpr = BLOCK_KV // TILE_K
+    TILE_D: tl.constexpr = q.shape[1]
+    start = tl.load(row[0] + tl.cast(step // STEPS, tl.int64) * row[1]).to(tl.int32) * BLOCK_KV + step % STEPS * TILE_K
+    keys = start + tl.arange(0, TILE_K)
+    if len(maps) == 0:
+        k = load_rows(views[1], keys, keys < kv_len, DIM, TILE_D)
+    else:
+        k = maps[0].load([maps[2], maps[3], start, 0]).reshape(TILE_K, TILE_D)
+    scores = dot(q, k.T, None)
+    new_top = tl.maximum(top, tl.max(scores, 1) * to_log2)
+    weights, kept = tl.exp2(scores * to_log2 - new_top[:, None]), tl.exp2(top - new_top)
+    total = total * kept + tl.sum(weights, 1)
+    if len(maps) == 0:
+        v = load_rows(views[2], keys, keys < kv_len, DIM, TILE_D)
+    else:
+        v = maps[1].load([maps[2], maps[3], start, 0]).reshape(TILE_K, TILE_D)
+    return new_top, total, dot(weights.to(v.dtype), v, mixed * kept[:, None])
+
+
+@triton.jit
 def _attend_fast(
     views: tl.tuple,
     maps: tl.tuple,
@@ -75,35 +89,27 @@ def _attend_fast(
     TILE_D: tl.constexpr,
 ) -> tl.tensor:
     """Masks nothing, and scales and shifts the scores in one operation. Returns whether that was accurate."""
-    q = _load_rows(views[0], first + tl.arange(0, TILE_Q), first + tl.arange(0, TILE_Q) < stop, DIM, TILE_D)
-    to_log2 = scale * _LOG2_E
+    q = load_rows(views[0], first + tl.arange(0, TILE_Q), first + tl.arange(0, TILE_Q) < stop, DIM, TILE_D)
+    to_log2 = scale * LOG2_E
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
     mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
-    STEPS: tl.constexpr = BLOCK_KV // TILE_K
-    # Hoisting the products' descriptors out of the loop would spill registers.
-    for step in tl.range(count * STEPS, disable_licm=len(maps) > 0):
-        start = (
-            tl.load(row[0] + tl.cast(step // STEPS, tl.int64) * row[1]).to(tl.int32) * BLOCK_KV + step % STEPS * TILE_K
-        )
-        keys = start + tl.arange(0, TILE_K)
-        if len(maps) == 0:
-            k = _load_rows(views[1], keys, keys < kv_len, DIM, TILE_D)
-        else:
-            k = maps[0].load([maps[2], maps[3], start, 0]).reshape(TILE_K, TILE_D)
-        scores = _dot(q, k.T, None)
-        new_top = tl.maximum(top, tl.max(scores, 1) * to_log2)
-        weights, kept = tl.exp2(scores * to_log2 - new_top[:, None]), tl.exp2(top - new_top)
-        top, total = new_top, total * kept + tl.sum(weights, 1)
-        if len(maps) == 0:
-            v = _load_rows(views[2], keys, keys < kv_len, DIM, TILE_D)
-        else:
-            v = maps[1].load([maps[2], maps[3], start, 0]).reshape(TILE_K, TILE_D)
-        mixed = _dot(weights.to(v.dtype), v, mixed * kept[:, None])
+    steps = count * (BLOCK_KV // TILE_K)
+    if len(maps) == 0:
+        for step in range(steps):
+            top, total, mixed = _step(
+                top, total, mixed, q, views, maps, row, step, kv_len, to_log2, BLOCK_KV, DIM, TILE_K
+            )
+    else:
+        # Hoisting the products' descriptors out of the loop would spill registers. Triton 3.4 lacks this keyword.
+        for step in tl.range(steps, disable_licm=True):
+            top, total, mixed = _step(
+                top, total, mixed, q, views, maps, row, step, kv_len, to_log2, BLOCK_KV, DIM, TILE_K
+            )
 
     # Keys past the end were zeros with a value of zero, so only their weight has to come off the total.
     excess = tl.where(missing > 0, missing * tl.exp2(-top), 0.0)
     tokens = first + tl.arange(0, TILE_Q)
-    _store_rows(views[3], views[4], tokens, tokens < stop, mixed, total - excess, top / _LOG2_E, DIM)
+    _store_results(views[3], views[4], tokens, tokens < stop, mixed, total - excess, top / LOG2_E, DIM)
     # That subtraction must not cancel, and for huge scores the rounding of `top` could overflow the weights.
     return tl.min(((excess <= 0.5 * total) & (tl.abs(top) <= 65536) | (tokens >= stop)).to(tl.int32)) == 1
 
@@ -126,8 +132,8 @@ def _attend_carefully(
 ) -> None:
     """Takes any block size, bad entries and scores of any size."""
     tokens = first + tl.arange(0, TILE_Q)
-    q = _load_rows(views[0], tokens, tokens < stop, DIM, TILE_D)
-    to_log2 = scale * _LOG2_E
+    q = load_rows(views[0], tokens, tokens < stop, DIM, TILE_D)
+    to_log2 = scale * LOG2_E
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
     mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
     STEPS: tl.constexpr = (BLOCK_KV + TILE_K - 1) // TILE_K
@@ -137,18 +143,13 @@ def _attend_carefully(
         offsets = step % STEPS * TILE_K + tl.arange(0, TILE_K)
         keys = tl.where(valid, entry, 0).to(tl.int32) * BLOCK_KV + offsets
         real = valid & (offsets < BLOCK_KV) & (keys < kv_len)
-        scores = tl.where(real[None, :], _dot(q, _load_rows(views[1], keys, real, DIM, TILE_D).T, None), float("-inf"))
+        scores = tl.where(real[None, :], dot(q, load_rows(views[1], keys, real, DIM, TILE_D).T, None), float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2((scores - new_top[:, None]) * to_log2), tl.exp2((top - new_top) * to_log2)
         top, total = new_top, total * kept + tl.sum(weights, 1)
-        v = _load_rows(views[2], keys, real, DIM, TILE_D)
-        mixed = _dot(weights.to(v.dtype), v, mixed * kept[:, None])
-    _store_rows(views[3], views[4], tokens, tokens < stop, mixed, total, top * scale, DIM)
-
-
-@triton.jit
-def _head_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return base + sample.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+        v = load_rows(views[2], keys, real, DIM, TILE_D)
+        mixed = dot(weights.to(v.dtype), v, mixed * kept[:, None])
+    _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, top * scale, DIM)
 
 
 @triton.jit(do_not_specialize=["heads", "group", "q_len", "kv_len", "width", "block_q", "tiles_per_block", "q_blocks"])
@@ -168,8 +169,8 @@ def attend(
     count_strides: tl.tuple,
     out_strides: tl.tuple,
     lse_strides: tl.tuple,
-    key_map: tl.tensor_descriptor,  # both None where the copy engine cannot be used
-    value_map: tl.tensor_descriptor,
+    key_map: tl.tensor,  # both None where the copy engine cannot be used
+    value_map: tl.tensor,
     heads: tl.int32,
     group: tl.int32,
     q_len: tl.int32,
@@ -190,14 +191,14 @@ def attend(
     first = q_block * block_q + tile * TILE_Q
     stop = tl.minimum(q_block * block_q + block_q, q_len)
     views = (
-        (_head_of(query, query_strides, sample, head), query_strides[2], query_strides[3]),
-        (_head_of(key, key_strides, sample, head // group), key_strides[2], key_strides[3]),
-        (_head_of(value, value_strides, sample, head // group), value_strides[2], value_strides[3]),
-        (_head_of(out, out_strides, sample, head), out_strides[2]),
-        (_head_of(lse, lse_strides, sample, head), lse_strides[2]),
+        (head_of(query, query_strides, sample, head), query_strides[2], query_strides[3]),
+        (head_of(key, key_strides, sample, head // group), key_strides[2], key_strides[3]),
+        (head_of(value, value_strides, sample, head // group), value_strides[2], value_strides[3]),
+        (head_of(out, out_strides, sample, head), out_strides[2]),
+        (head_of(lse, lse_strides, sample, head), lse_strides[2]),
     )
-    row = (_head_of(indices, index_strides, sample, head) + q_block.to(tl.int64) * index_strides[2], index_strides[3])
-    count = tl.load(_head_of(counts, count_strides, sample, head) + q_block.to(tl.int64) * count_strides[2])
+    row = (head_of(indices, index_strides, sample, head) + q_block.to(tl.int64) * index_strides[2], index_strides[3])
+    count = tl.load(head_of(counts, count_strides, sample, head) + q_block.to(tl.int64) * count_strides[2])
     count = tl.minimum(tl.maximum(count, 0), width).to(tl.int32)
 
     if BLOCK_KV % TILE_K != 0:
@@ -213,6 +214,6 @@ def attend(
         if not done:
             # Small tiles: running out of registers here would make the compiler serialise the fast loop too.
             tl.debug_barrier()
-            PART: tl.constexpr = min(TILE_Q, 64)
+            PART: tl.constexpr = TILE_Q if TILE_Q < 64 else 64
             for part in range(first, tl.minimum(first + TILE_Q, stop), PART):
                 _attend_carefully(views, row, count, part, stop, kv_len, scale, BLOCK_KV, DIM, PART, 16, TILE_D, 1)

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...ops.clusters import REFINEMENTS, SAMPLE_TOKENS, levels
-from .attention_kernel import _head_of, _load_rows
+from .launch import launch
+from .tiles import head_of, load_rows
 
 _REFINEMENTS = tl.constexpr(REFINEMENTS)
 
@@ -24,7 +25,7 @@ def _direction(
     numbers, size = tl.arange(0, SAMPLE), tl.maximum(tl.minimum(count, SAMPLE), 1)
     real = numbers < count
     places = (2 * numbers + 1).to(tl.int64) * count // (2 * size)
-    sample = _load_rows(view, tl.load(tokens + places, real, other=0), real, DIM, TILE_D).to(tl.float32)
+    sample = load_rows(view, tl.load(tokens + places, real, other=0), real, DIM, TILE_D).to(tl.float32)
     sample = tl.where(real[:, None], sample - (tl.sum(sample, 0) / size)[None, :], 0.0)
     farthest = tl.argmax(tl.sum(sample * sample, 1), 0)
     direction = tl.sum(tl.where((numbers == farthest)[:, None], sample, 0.0), 0)
@@ -32,7 +33,7 @@ def _direction(
     for _ in range(_REFINEMENTS):
         is_positive = tl.sum(sample * direction[None, :], 1) > 0
         one_side = tl.sum(tl.where(is_positive[:, None], sample, 0.0), 0)
-        direction = tl.sum(_load_rows((metric, DIM, 1), channels, channels < DIM, DIM, TILE_D) * one_side[:, None], 0)
+        direction = tl.sum(load_rows((metric, DIM, 1), channels, channels < DIM, DIM, TILE_D) * one_side[:, None], 0)
     return direction
 
 
@@ -77,12 +78,12 @@ def _halve(
         after + head * members + start,
         ranks + head * members + start,
     )
-    view = (_head_of(x, x_strides, head // heads, head % heads), x_strides[2], x_strides[3])
+    view = (head_of(x, x_strides, head // heads, head % heads), x_strides[2], x_strides[3])
 
     direction = _direction(view, before, count, metric + head * DIM * DIM, DIM, SAMPLE, TILE_D)
     for first in range(0, count, SAMPLE):
         rows = first + tl.arange(0, SAMPLE)
-        tokens = _load_rows(view, tl.load(before + rows, rows < count, other=0), rows < count, DIM, TILE_D)
+        tokens = load_rows(view, tl.load(before + rows, rows < count, other=0), rows < count, DIM, TILE_D)
         places = tl.sum(tokens.to(tl.float32) * direction[None, :], 1)
         # As unsigned integers in the order of the floats. Both zeros, and all that is not finite, count as 0.
         bits = tl.where((places != 0) & (tl.abs(places) < float("inf")), places, 0.0).to(tl.int32, bitcast=True)
@@ -114,14 +115,15 @@ def cluster_tokens(x: Tensor, members: Tensor, metric: Tensor, block: int, group
     for level in levels(count, block, group):
         cuts, channels = triton.cdiv(count, level.span) * level.parts // 2, triton.next_power_of_2(size)
         sample = min(SAMPLE_TOKENS, max(64, triton.next_power_of_2(level.longest)))
-        with torch.cuda.device_of(x):
-            _halve[(batch * heads * cuts,)](
-                *(x, metric, before, after, ranks, x.stride(), heads, count, cuts, *level),
-                DIM=size,
-                SAMPLE=sample,
-                CHUNK=4096 if level.longest > 1024 else sample,
-                TILE_D=channels,
-                num_warps=max(4, sample * channels // 4096),
-            )
+        launch(
+            _halve,
+            batch * heads * cuts,
+            *(x, metric, before, after, ranks, x.stride(), heads, count, cuts, *level),
+            DIM=size,
+            SAMPLE=sample,
+            CHUNK=4096 if level.longest > 1024 else sample,
+            TILE_D=channels,
+            num_warps=max(4, sample * channels // 4096),
+        )
         before, after = after, before
     return before.long()

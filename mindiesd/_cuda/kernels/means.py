@@ -1,12 +1,12 @@
 """The two forward steps of mindiesd.ops.means, each in one launch."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention import _fitting, architecture, choose_tiling
-from .attention_kernel import _LOG2_E, _dot, _head_of, _load_rows
+from .launch import fitting, launch
+from .tiles import LOG2_E, dot, head_of, load_rows
+from .tilings import FORWARD, choose_tiling
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "blocks", "groups"])
@@ -29,15 +29,15 @@ def _pool(
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     block, head, sample = program % blocks, program // blocks % heads, program // blocks // heads
-    keys = (_head_of(key, key_strides, sample, head), key_strides[2], key_strides[3])
-    values = (_head_of(value, value_strides, sample, head), value_strides[2], value_strides[3])
+    keys = (head_of(key, key_strides, sample, head), key_strides[2], key_strides[3])
+    values = (head_of(value, value_strides, sample, head), value_strides[2], value_strides[3])
     size, channels = tl.minimum(BLOCK, tokens - block * BLOCK).to(tl.int32), tl.arange(0, TILE_D)
     first_group = (sample * heads + head) * groups + block * ((BLOCK + GROUP - 1) // GROUP)
     squares = tl.zeros([GROUP, TILE_D], tl.float32)
     for start in range(0, size, GROUP):
         rows, count = start + tl.arange(0, GROUP), tl.minimum(size - start, GROUP)
-        k = _load_rows(keys, block * BLOCK + rows, rows < size, DIM, TILE_D).to(tl.float32)
-        v = _load_rows(values, block * BLOCK + rows, rows < size, DIM, TILE_D).to(tl.float32)
+        k = load_rows(keys, block * BLOCK + rows, rows < size, DIM, TILE_D).to(tl.float32)
+        v = load_rows(values, block * BLOCK + rows, rows < size, DIM, TILE_D).to(tl.float32)
         mean, target = tl.sum(k, 0) / count, (first_group + start // GROUP) * DIM + channels
         tl.store(key_means + target, mean, channels < DIM)
         tl.store(value_means + target, tl.sum(v, 0) / count, channels < DIM)
@@ -48,14 +48,15 @@ def _pool(
 
 def pool_groups(key: Tensor, value: Tensor, block: int, group: int, pools: tuple[Tensor, Tensor, Tensor]) -> None:
     _, heads, tokens, size = key.shape
-    with torch.cuda.device_of(key):
-        _pool[(pools[2].numel(),)](
-            *(key, value, *pools, key.stride(), value.stride(), heads, tokens, pools[2].shape[2], pools[0].shape[2]),
-            BLOCK=block,
-            GROUP=group,
-            DIM=size,
-            TILE_D=triton.next_power_of_2(size),
-        )
+    launch(
+        _pool,
+        pools[2].numel(),
+        *(key, value, *pools, key.stride(), value.stride(), heads, tokens, pools[2].shape[2], pools[0].shape[2]),
+        BLOCK=block,
+        GROUP=group,
+        DIM=size,
+        TILE_D=triton.next_power_of_2(size),
+    )
 
 
 @triton.jit(do_not_specialize=["heads", "heads_per_key", "tokens", "groups", "q_blocks"])
@@ -94,32 +95,32 @@ def _attend(
     sample, head, q_block = row // q_blocks // heads, row // q_blocks % heads, row % q_blocks
     rows = q_block * BLOCK + offsets
     present = (offsets < BLOCK) & (rows < tokens)
-    queries = (_head_of(query, query_strides, sample, head), query_strides[2], query_strides[3])
-    keys = (_head_of(key_means, key_strides, sample, head // heads_per_key), key_strides[2], key_strides[3])
-    values = (_head_of(value_means, value_strides, sample, head // heads_per_key), value_strides[2], value_strides[3])
-    earlier = (_head_of(out, out_strides, sample, head), out_strides[2], out_strides[3])
-    bias_row = _head_of(biases, bias_strides, sample, head // heads_per_key)
-    kept_row = _head_of(kept, kept_strides, sample, head) + q_block.to(tl.int64) * kept_strides[2]
+    queries = (head_of(query, query_strides, sample, head), query_strides[2], query_strides[3])
+    keys = (head_of(key_means, key_strides, sample, head // heads_per_key), key_strides[2], key_strides[3])
+    values = (head_of(value_means, value_strides, sample, head // heads_per_key), value_strides[2], value_strides[3])
+    earlier = (head_of(out, out_strides, sample, head), out_strides[2], out_strides[3])
+    bias_row = head_of(biases, bias_strides, sample, head // heads_per_key)
+    kept_row = head_of(kept, kept_strides, sample, head) + q_block.to(tl.int64) * kept_strides[2]
 
     # The softmax goes on from the sparse result, which enters as one key of weight 1.
-    q = _load_rows(queries, rows, present, DIM, TILE_D)
-    mixed, total = _load_rows(earlier, rows, present, DIM, TILE_D).to(tl.float32), tl.full([TILE_Q], 1.0, tl.float32)
-    lse = _head_of(sparse_lse, lse_strides, sample, head) + rows.to(tl.int64) * lse_strides[2]
-    exact = tl.load(lse, present, other=0.0) * _LOG2_E
+    q = load_rows(queries, rows, present, DIM, TILE_D)
+    mixed, total = load_rows(earlier, rows, present, DIM, TILE_D).to(tl.float32), tl.full([TILE_Q], 1.0, tl.float32)
+    lse = head_of(sparse_lse, lse_strides, sample, head) + rows.to(tl.int64) * lse_strides[2]
+    exact = tl.load(lse, present, other=0.0) * LOG2_E
     top = exact
     for start in range(0, groups, TILE_K):
         members = start + tl.arange(0, TILE_K)
         blocks, real = members // PER_BLOCK, members < groups
         is_exact = tl.load(kept_row + blocks.to(tl.int64) * kept_strides[3], real, other=1) != 0
         bias = tl.where(
-            is_exact, float("-inf"), tl.load(bias_row + members * bias_strides[2], real, other=0.0) * _LOG2_E
+            is_exact, float("-inf"), tl.load(bias_row + members * bias_strides[2], real, other=0.0) * LOG2_E
         )
-        scores = _dot(q, _load_rows(keys, members, real, DIM, TILE_D).T, None) * (scale * _LOG2_E) + bias[None, :]
+        scores = dot(q, load_rows(keys, members, real, DIM, TILE_D).T, None) * (scale * LOG2_E) + bias[None, :]
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, remains = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * remains + tl.sum(weights, 1)
-        v = _load_rows(values, members, real, DIM, TILE_D)
-        mixed = _dot(weights.to(v.dtype), v, mixed * remains[:, None])
+        v = load_rows(values, members, real, DIM, TILE_D)
+        mixed = dot(weights.to(v.dtype), v, mixed * remains[:, None])
 
     mixed *= (1 / total)[:, None]
     if slope is not None:
@@ -130,14 +131,14 @@ def _attend(
             pointers = queries[0] + rows.to(tl.int64)[:, None] * queries[1] + inner.to(tl.int64)[None, :] * queries[2]
             part = tl.load(pointers, present[:, None] & (inner < DIM)[None, :], other=0.0)
             weighted = (part * share[:, None]).to(part.dtype)
-            mixed = _dot(weighted, _load_rows(slopes, inner, inner < DIM, DIM, TILE_D), mixed)
+            mixed = dot(weighted, load_rows(slopes, inner, inner < DIM, DIM, TILE_D), mixed)
         if q.dtype == tl.float16:  # the slope may overshoot values near the end of the range
             mixed = tl.where(tl.abs(mixed) < float("inf"), tl.clamp(mixed, -65504.0, 65504.0), mixed)
 
     tl.debug_barrier()  # the results replace what other threads of this program have read
-    tl.store(lse, (top + tl.log2(total)) / _LOG2_E, present)
+    tl.store(lse, (top + tl.log2(total)) / LOG2_E, present)
     channels = tl.arange(0, TILE_D).to(tl.int64)[None, :]
-    target = _head_of(out, out_strides, sample, head) + rows.to(tl.int64)[:, None] * out_strides[2]
+    target = head_of(out, out_strides, sample, head) + rows.to(tl.int64)[:, None] * out_strides[2]
     tl.store(target + channels * out_strides[3], mixed, present[:, None] & (channels < DIM))
 
 
@@ -155,19 +156,20 @@ def merge_means(
     scale: float,
 ) -> None:
     _, heads, tokens, size = query.shape
-    channels = _fitting(size, 256)
-    tiling = choose_tiling(architecture(query.device), query.element_size(), channels)
-    tile_q, tensors = _fitting(block, tiling.queries), (query, key_means, value_means, kept, bias, out, lse)
-    with torch.cuda.device_of(query):
-        _attend[(kept.shape[:3].numel() * triton.cdiv(block, tile_q),)](
-            *(*tensors[:5], None if slope is None else slope.contiguous(), out, lse, *(x.stride() for x in tensors)),
-            *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
-            BLOCK=block,
-            GROUP=group,
-            DIM=size,
-            TILE_Q=tile_q,
-            TILE_K=tiling.keys,
-            TILE_D=channels,
-            num_warps=8 if tile_q == 128 else tiling.warps,  # the bias leaves four too few registers
-            num_stages=tiling.stages,
-        )
+    channels = fitting(size, 256)
+    tiling = choose_tiling(FORWARD, query, block, 128)
+    tile_q, tensors = tiling.queries, (query, key_means, value_means, kept, bias, out, lse)
+    launch(
+        _attend,
+        kept.shape[:3].numel() * triton.cdiv(block, tile_q),
+        *(*tensors[:5], None if slope is None else slope.contiguous(), out, lse, *(x.stride() for x in tensors)),
+        *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
+        BLOCK=block,
+        GROUP=group,
+        DIM=size,
+        TILE_Q=tile_q,
+        TILE_K=tiling.keys,
+        TILE_D=channels,
+        num_warps=8 if tile_q == 128 else tiling.warps,  # the bias leaves four too few registers
+        num_stages=tiling.stages,
+    )

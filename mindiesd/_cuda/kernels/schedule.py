@@ -5,6 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .. import support
+from .launch import launch
+
 _CHUNK = tl.constexpr(4096)
 
 
@@ -38,5 +41,6 @@ def long_rows_first(counts: Tensor) -> Tensor:
     which keeps one head's keys and values in L2.
     """
     order = counts.new_empty(counts.numel(), dtype=torch.int32)
-    _partition[(1,)](counts, order, counts.stride(), *counts.shape, num_warps=32)
+    warps = 32 if support.capability(counts.device) else 16  # 1,024 threads: AMD's warps have up to 64
+    launch(_partition, 1, counts, order, counts.stride(), *counts.shape, num_warps=warps)
     return order

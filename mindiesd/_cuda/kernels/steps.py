@@ -1,9 +1,10 @@
 """Reordering tokens and selecting the best blocks, each in one pass over memory."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from .launch import launch
 
 _MAX_KEY_BLOCKS = 16384  # a row of scores must fit one program's registers
 _ROWS = 32
@@ -48,15 +49,16 @@ def gather_tokens(x: Tensor, source: Tensor, out: Tensor, block: int, means: Ten
     """`out = x.index_select(2, source)`. Fills `means`, if given, with the mean of each block of the result."""
     batch, heads, tokens, size = x.shape
     blocks = triton.cdiv(tokens, block)
-    with torch.cuda.device_of(x):
-        _gather[(batch * heads * blocks,)](
-            *(x, out, means, source, x.stride(), out.stride()),
-            *(heads, tokens, blocks),
-            BLOCK=block,
-            DIM=size,
-            ROWS=_ROWS,
-            TILE_D=triton.next_power_of_2(size),
-        )
+    launch(
+        _gather,
+        batch * heads * blocks,
+        *(x, out, means, source, x.stride(), out.stride()),
+        *(heads, tokens, blocks),
+        BLOCK=block,
+        DIM=size,
+        ROWS=_ROWS,
+        TILE_D=triton.next_power_of_2(size),
+    )
 
 
 @triton.jit(do_not_specialize=["heads", "q_blocks", "k_blocks", "keep"])
@@ -107,9 +109,10 @@ def select_best(
         counts.copy_(kept.sum(3).transpose(1, 2))
         return
     width = max(32, triton.next_power_of_2(k_blocks))
-    with torch.cuda.device_of(scores):
-        _select[(counts.numel(),)](
-            *(scores, q_protected, k_protected, indices, counts, heads, q_blocks, k_blocks, keep),
-            WIDTH=width,
-            num_warps=max(1, width // 1024),
-        )
+    launch(
+        _select,
+        counts.numel(),
+        *(scores, q_protected, k_protected, indices, counts, heads, q_blocks, k_blocks, keep),
+        WIDTH=width,
+        num_warps=max(1, width // 1024),
+    )

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...ops import summaries
-from .attention import _fitting
-from .attention_kernel import _head_of, _load_rows
+from .launch import fitting, launch
+from .tiles import head_of, load_rows
 
 _VARIANCE_UNIT, _BIAS_GAIN = tl.constexpr(summaries.VARIANCE_UNIT), tl.constexpr(summaries.BIAS_GAIN)
 _GROUPS_PER_PROGRAM = tl.constexpr(64)
@@ -18,7 +18,7 @@ def _centre(
     view: tl.tuple, tokens: tl.tensor, real: tl.tensor, mean: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
 ) -> tl.tensor:
     """Stores the tokens' mean, and returns their offsets from it."""
-    x, channels = _load_rows(view, tokens, real, DIM, TILE_D).to(tl.float32), tl.arange(0, TILE_D)
+    x, channels = load_rows(view, tokens, real, DIM, TILE_D).to(tl.float32), tl.arange(0, TILE_D)
     average = tl.sum(x, 0) / tl.sum(real.to(tl.float32))
     tl.store(mean + channels, average, channels < DIM)
     return tl.where(real[:, None], x - average[None, :], 0.0)
@@ -49,10 +49,10 @@ def _summarise(
 ) -> None:
     program, parts, per_block = tl.program_id(0), tl.cdiv(groups, _GROUPS_PER_PROGRAM), tl.cdiv(block, group)
     head, first = (program // parts).to(tl.int64), program % parts * _GROUPS_PER_PROGRAM
-    keys = (_head_of(key, key_strides, head // heads, head % heads), key_strides[2], key_strides[3])
-    values = (_head_of(value, value_strides, head // heads, head % heads), value_strides[2], value_strides[3])
+    keys = (head_of(key, key_strides, head // heads, head % heads), key_strides[2], key_strides[3])
+    values = (head_of(value, value_strides, head // heads, head % heads), value_strides[2], value_strides[3])
     channels, rows = tl.arange(0, TILE_D), tl.arange(0, ROWS)
-    moment = _load_rows((metric + head * DIM * DIM, DIM, 1), channels, channels < DIM, DIM, TILE_D) * scale * scale
+    moment = load_rows((metric + head * DIM * DIM, DIM, 1), channels, channels < DIM, DIM, TILE_D) * scale * scale
     covariance = tl.zeros([TILE_D, TILE_D], tl.float32)
     for number in range(first, tl.minimum(first + _GROUPS_PER_PROGRAM, groups)):
         offset, target = number % per_block * group, head * groups + number
@@ -77,16 +77,17 @@ def summarise_groups(
     *of_groups, _ = summaries.empty_summaries(key, value, metric, free_keys, block, group)
     (batch, heads, tokens, size), groups = key.shape, of_groups[0].shape[2]
     covariances = metric.new_empty(batch, heads, triton.cdiv(groups, _GROUPS_PER_PROGRAM.value), size, size)
-    with torch.cuda.device_of(key):
-        _summarise[(covariances.shape[:3].numel(),)](
-            *(key, value, metric.contiguous(), *of_groups, covariances, key.stride(), value.stride()),
-            *(heads, tokens, free_keys, groups, block, group, scale),
-            DIM=size,
-            ROWS=_fitting(group, group),
-            TILE_D=_fitting(size, 256),
-            num_warps=8,
-            num_stages=1,
-        )
+    launch(
+        _summarise,
+        covariances.shape[:3].numel(),
+        *(key, value, metric.contiguous(), *of_groups, covariances, key.stride(), value.stride()),
+        *(heads, tokens, free_keys, groups, block, group, scale),
+        DIM=size,
+        ROWS=fitting(group, group),
+        TILE_D=fitting(size, 256),
+        num_warps=8,
+        num_stages=1,
+    )
     # A sample at a time, so that the order of the sum does not depend on the batch.
     covariance = torch.stack([sample.sum(1) for sample in covariances])
     return *of_groups, covariance * (scale / free_keys)

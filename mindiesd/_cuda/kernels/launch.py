@@ -1,0 +1,49 @@
+"""The one way in which a kernel is launched."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from .. import support
+from ..run import copy_engine_can_read
+
+# Older versions have no tensor maps on the host, or spill registers around them.
+HAS_TENSOR_MAPS = (support.triton_version() or ()) >= (3, 5)
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, oldest: int = support.AMPERE, **options: Any) -> Any:
+    """Runs on the GPU of the first argument, and returns the compiled kernel."""
+    if problem := support.gpu_problem(arguments[0].device, oldest):
+        raise RuntimeError(f"mindiesd cannot run this on the GPU: {problem}")
+    try:
+        with torch.cuda.device_of(arguments[0]):
+            return kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+    except Exception as error:
+        if doubt := support.triton_doubt():
+            raise RuntimeError(f"{doubt}, and a kernel failed with it. Install one of those.") from error
+        raise
+
+
+def fitting(size: int, limit: int) -> int:
+    """The side of a tile that can be multiplied."""
+    return max(16, min(limit, triton.next_power_of_2(size)))
+
+
+def fitting_block(block: int, tokens: int) -> int:
+    """A block longer than the sample is the whole sample. Powers of two keep the compiled variants few."""
+    return min(block, max(128, triton.next_power_of_2(tokens)))
+
+
+def tensor_maps(pair: tuple[Tensor, Tensor], tokens: int, channels: int) -> tuple[Any, ...]:
+    """Lets the copy engine read tiles of both tensors. Both are None where it cannot."""
+    has_engine = HAS_TENSOR_MAPS and (support.capability(pair[0].device) or 0) >= 90
+    if not (has_engine and pair[0].element_size() == 2 and all(map(copy_engine_can_read, pair))):
+        return None, None
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    def strides(x: Tensor) -> list[int]:  # an axis of size 1 may come with any stride
+        return [stride if size > 1 else 16 for size, stride in zip(x.shape[:3], x.stride(), strict=False)]
+
+    return tuple(TensorDescriptor(x, list(x.shape), [*strides(x), 1], [1, 1, tokens, channels]) for x in pair)

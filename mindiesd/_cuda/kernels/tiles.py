@@ -1,0 +1,50 @@
+"""Reading, multiplying and writing tiles. A view is one head's address, and its strides along tokens and channels."""
+
+import os
+
+import triton
+import triton.language as tl
+
+_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total` may be None."""
+    sums = tl.zeros([a.shape[0], b.shape[1]], tl.float32) if total is None else total
+    if _INTERPRETED:
+        # It cannot multiply bfloat16, and unlike a GPU's, its sums in float32 round by the shape of the tile.
+        wide = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
+        sums += wide.to(tl.float32)
+    elif a.dtype == tl.float32:
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    else:
+        sums = tl.dot(a, b, sums)
+    return sums
+
+
+@triton.jit
+def head_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return base + sample.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
+
+
+@triton.jit
+def load_rows(
+    view: tl.tuple, tokens: tl.tensor, present: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
+) -> tl.tensor:
+    channels = tl.arange(0, TILE_D)
+    pointers = view[0] + tokens.to(tl.int64)[:, None] * view[1] + channels.to(tl.int64)[None, :] * view[2]
+    return tl.load(pointers, present[:, None] & (channels < DIM)[None, :], other=0.0)
+
+
+@triton.jit
+def view_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tuple:
+    return head_of(base, strides, sample, head), strides[2], strides[3]
+
+
+@triton.jit
+def store_rows(view: tl.tuple, tokens: tl.tensor, present: tl.tensor, rows: tl.tensor, DIM: tl.constexpr) -> None:
+    channels = tl.arange(0, rows.shape[1])
+    pointers = view[0] + tokens.to(tl.int64)[:, None] * view[1] + channels.to(tl.int64)[None, :] * view[2]
+    tl.store(pointers, rows, present[:, None] & (channels < DIM)[None, :])
