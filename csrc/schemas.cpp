@@ -93,7 +93,7 @@ const Schema kSteps[] = {
     // attend_8bit.py
     {"attend_8bit",
      "(Tensor query, Tensor key, Tensor value, Tensor? blocks, Tensor? counts, Tensor? key_means, Tensor? value_means, "
-     "Tensor? bias, Tensor? slope, SymInt block, int group, float scale, str precision, bool rotate) -> Tensor"},
+     "Tensor? bias, Tensor? slope, SymInt block, float scale, str precision, bool rotate) -> Tensor"},
     // block_scaling.py
     {"quantize_blocks", "(Tensor x, SymInt block) -> (Tensor, Tensor)"},
     {"dequantize_blocks", "(Tensor codes, Tensor scale, int block) -> Tensor"},

@@ -7,40 +7,44 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._torch import without_autocast
-from ..ops.attend_8bit import Call, Result, attend_with, fp8_key_block, simulate
-from ..ops.tables import Blocking, BlockTables
+from ..ops.attend_8bit import Call, attend_with, fp8_key_block, simulate
+from ..ops.means import GROUP
+from ..ops.tables import Blocking, count_blocks
 from ..utils import ParametersInvalid
 from .flash import chip_name
 
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
-def _in_fp8(call: Call) -> Result:
-    query, key, value, tables, block, scale, _, wants_lse = call
+def _in_fp8(call: Call) -> Tensor:
+    query, key, value, tables, means, block, scale, _ = call
     blocks = block, fp8_key_block(block)
     mask = None if tables.blocks is None else tables.mask(Blocking(query, key, (block, block)))
     if mask is not None and blocks[1] != block:  # a pair of key blocks is exact if either was chosen
-        columns = mask.shape[3]
-        mask = pad(mask, (0, columns % 2)).unflatten(3, (-1, 2)).any(4)
-        tables = BlockTables(mask.repeat_interleave(2, 3)[..., :columns]) if wants_lse else tables
+        mask = pad(mask, (0, mask.shape[3] % 2)).unflatten(3, (-1, 2)).any(4)
     (q, q_scale), (k, k_scale), (v, v_scale) = map(
         torch.ops.mindiesd_internal.quantize_blocks, (query, key, value), (*blocks, blocks[1])
     )
     scales = {"q_dequant_scale": q_scale, "k_dequant_scale": k_scale, "v_dequant_scale": v_scale}
     out, lse = torch.ops.mindiesd.block_sparse_attention(
-        q, k, v, mask, blocks, scale_value=scale, softmax_lse_flag=int(wants_lse), **scales
+        q, k, v, mask, blocks, scale_value=scale, softmax_lse_flag=int(means is not None), **scales
     )
-    return Result(out, lse.squeeze(3), tables)
+    if means is not None and mask is not None:
+        out, most = out.to(query.dtype), torch.finfo(query.dtype).max
+        means = means._replace(slope=None if means.slope is None else means.slope.clamp(-most, most).to(query.dtype))
+        mask = mask.repeat_interleave(blocks[1] // block, 3)[..., : count_blocks(key.shape[2], block)]
+        torch.ops.mindiesd_internal.merge_means(out, lse.squeeze(3), query, mask, *means, block, GROUP, scale)
+    return out
 
 
-def _kernel(call: Call) -> Result:
+def _kernel(call: Call) -> Tensor:
     if call.precision != "fp8":
         raise ParametersInvalid(f"precision {call.precision!r} has no kernel in stock CANN: use 'fp8' on the NPU")
-    if chip_name().startswith("Ascend950"):
-        return _in_fp8(call)
     if call.query.dtype == torch.float32:
-        call = call._replace(query=call.query.bfloat16(), key=call.key.bfloat16(), value=call.value.bfloat16())
-    return simulate(call)
+        q, k, v = (x.bfloat16() for x in call[:3])
+        means = call.means and call.means._replace(keys=call.means.keys.bfloat16(), values=call.means.values.bfloat16())
+        call = call._replace(query=q, key=k, value=v, means=means)
+    return _in_fp8(call) if chip_name().startswith("Ascend950") else simulate(call)
 
 
 def attend_8bit(*arguments: Any) -> Tensor:

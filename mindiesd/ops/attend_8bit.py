@@ -17,7 +17,7 @@ from ._registration import fake_like_first, register_step
 from .block_scaling import FP8, Format, rounded, say_it_gains_no_speed
 from .means import GROUP, Means
 from .rotation import hadamard_order, hadamard_signs
-from .tables import Blocking, BlockTables
+from .tables import BlockTables
 
 PRECISIONS = ("fp8", "mix")
 _ops = torch.ops.mindiesd_internal
@@ -30,16 +30,10 @@ class Call(NamedTuple):
     key: Tensor
     value: Tensor
     tables: BlockTables
+    means: Means | None
     block: int
     scale: float
     precision: str
-    wants_lse: bool
-
-
-class Result(NamedTuple):
-    out: Tensor
-    lse: Tensor
-    tables: BlockTables  # the blocks that it covers, which may be more than were asked for
 
 
 def fp8_key_block(block: int) -> int:
@@ -64,11 +58,11 @@ def attend_8bit(
     With `rotate`, a Hadamard matrix first turns the queries and keys. The means are not rounded.
     """
     stand_ins = means or (None,) * len(Means._fields)
-    settings = block, GROUP, scale, precision, rotate
+    settings = block, scale, precision, rotate
     return call_checked(_ops.attend_8bit.default, query, key, value, *tables, *stand_ins, *settings)
 
 
-def simulate(call: Call) -> Result:
+def simulate(call: Call) -> Tensor:
     say_it_gains_no_speed()
     if call.precision == "fp8":
         formats = Format(FP8, call.block), *[Format(FP8, fp8_key_block(call.block))] * 2
@@ -76,12 +70,11 @@ def simulate(call: Call) -> Result:
         size = call.query.shape[3]
         formats = Format(torch.int8, 1, size), Format(torch.int8, 64, size), Format(FP8, call.key.shape[2], 1)
     q, k, v = map(rounded, (call.query, call.key, call.value), formats)
-    found = unrounded.attend(q, k, v, call.tables, block=call.block, scale=call.scale, wants_lse=call.wants_lse)
-    return Result(*found, call.tables)
+    return unrounded.attend(q, k, v, call.tables, means=call.means, block=call.block, scale=call.scale)[0]
 
 
 def attend_with(
-    kernel: Callable[[Call], Result],
+    kernel: Callable[[Call], Tensor],
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -92,35 +85,28 @@ def attend_with(
     bias: Tensor | None,
     slope: Tensor | None,
     block: int,
-    group: int,
     scale: float,
     precision: str,
     rotate: bool,
 ) -> Tensor:
     # Moving all keys alike changes no softmax. The factors are powers of two that keep float16 from overflowing.
     shift = key.mean(2, keepdim=True).nan_to_num_(0, 0, 0).mul_(-0.5)
-    q, k, factor = query, torch.add(shift, key, alpha=0.5), 2
+    keys, scale = [torch.add(shift, x, alpha=0.5) for x in (key, key_means) if x is not None], 2 * scale
     if rotate:
-        order = hadamard_order(q.shape[3])
-        rotation = (hadamard_signs(q.shape[3], q.device) / order).to(q.dtype)
-        q, k, factor = q @ rotation, k @ rotation, 2 * order
-    has_means = key_means is not None
-    out, lse, tables = kernel(
-        Call(q, k, value, BlockTables(blocks, counts), block, factor * scale, precision, has_means)
+        order, signs = hadamard_order(key.shape[3]), hadamard_signs(key.shape[3], key.device)
+        rotation = (signs / order).to(key.dtype)
+        query, keys, scale = query @ rotation, [x @ rotation for x in keys], order * scale
+        slope = None if slope is None else signs @ slope.float()
+    means = None if value_means is None or bias is None else Means(keys[1], value_means, bias, slope)
+    return kernel(Call(query, keys[0], value, BlockTables(blocks, counts), means, block, scale, precision)).to(
+        key.dtype
     )
-    out = out.to(query.dtype)
-    if key_means is not None:
-        mask, most = tables.mask(Blocking(query, key, (block, block))), torch.finfo(query.dtype).max
-        slope = None if slope is None else slope.clamp(-most, most).to(query.dtype)
-        means = torch.add(shift, key_means, alpha=0.5), value_means, bias, slope
-        _ops.merge_means(out, lse, query, mask, *means, block, group, 2 * scale)
-    return out
 
 
 def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
     """Rounding is a staircase, so the gradient that can train a model is that of unrounded attention."""
     arguments = {name: value for name, value in a.items() if name not in ("precision", "rotate", "outputs")}
-    arguments |= {"inner_precise": 0, "wants_lse": False}
+    arguments |= {"group": GROUP, "inner_precise": 0, "wants_lse": False}
     with torch.no_grad():
         outputs = _ops.attend(**arguments)
     return unrounded.gradients(arguments | {"outputs": outputs}, (grads[0], torch.zeros_like(outputs[1])))

@@ -44,7 +44,7 @@ def _sample_8bit(draw: Draw) -> dict[str, Any]:
     half = (8 * draw(2, 2, 150, 16)).round() / 8
     operands = {"query": draw(2, 2, 140, 16), "key": 4 + torch.cat([half, -half], 2), "value": draw(2, 2, 300, 16)}
     absent = dict.fromkeys(("blocks", "counts", "key_means", "value_means", "bias", "slope"))
-    return operands | absent | {"block": 128, "group": 32, "scale": 0.2, "precision": "fp8", "rotate": False}
+    return operands | absent | {"block": 128, "scale": 0.2, "precision": "fp8", "rotate": False}
 
 
 def block_weights(query: Tensor, key: Tensor, block: int, scale: float) -> Tensor:

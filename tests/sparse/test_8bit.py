@@ -6,8 +6,12 @@ import pytest
 import torch
 
 from mindiesd import ParametersInvalid, quant_attention, sparse_attention
+from mindiesd.ops.attend import attend
+from mindiesd.ops.attend_8bit import attend_8bit
 from mindiesd.ops.block_scaling import FP8, Format, rounded
+from mindiesd.ops.means import Means
 from mindiesd.ops.rotation import hadamard
+from mindiesd.ops.tables import BlockTables
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.record import Draw
 from mindiesd.testing.rounding import quantise
@@ -113,6 +117,15 @@ def test_means_beside_blocks_of_128(method, device):
     q, options = q / 8, METHODS[method] | {"block_size": 128}  # small scores, for which the means are nearly exact
     out = sparse_attention(*(x.to(device) for x in (q, k, v)), precision="fp8", **options)
     assert error(out, dense(q, k, v)) < 0.12
+
+
+def test_the_means_and_their_slope_are_centred_and_rotated_with_the_keys(device):
+    draw, mask = Draw(torch.float16), torch.tensor([True, False]).expand(1, 1, 1, 2)
+    q, k, v = (x[:1, :1] for x in operands(50, 512, size=16))
+    means = Means(draw(1, 1, 16, 16) + 5, draw(1, 1, 16, 16), draw(1, 1, 16).float() + 3, draw(1, 1, 16, 16).float())
+    given = (*(x.to(device) for x in (q, k + 5, v)), BlockTables(mask.to(device)))
+    settings = {"means": Means(*(x.to(device) for x in means)), "block": 256, "scale": 0.25}
+    assert error(attend_8bit(*given, precision="fp8", rotate=True, **settings), attend(*given, **settings)[0]) < 0.05
 
 
 @pytest.mark.parametrize(
