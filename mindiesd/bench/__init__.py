@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..testing import RECORDS
-from . import accuracy, attention, blocks, dense, operators
+from . import accuracy, attention, backward, blocks, dense, operators
 from .race import Case, Setting
 
 SUBJECTS: dict[str, Callable[[Setting], Iterable[Case]]] = {
@@ -13,6 +13,7 @@ SUBJECTS: dict[str, Callable[[Setting], Iterable[Case]]] = {
     "compensation": attention.compensation_cases,
     "clustered": attention.clustered_cases,
     "selection": attention.selection_cases,
+    "backward": backward.cases,
     "dense": dense.cases,
     "accuracy": accuracy.cases,
     "wan_block": partial(blocks.cases, blocks.wan),

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -25,6 +25,8 @@ from ..testing.record import Record
 from .memory import peak_growth
 from .race import DENSE, Case, DeviceDraw, Race, Run, Setting
 
+Attend = Callable[..., Any]  # of Q, K and V
+
 BLOCK = HEAD_SIZE = 128
 _FLEX_ON_CUDA: tuple[dict[str, int], ...] = (
     {},
@@ -42,7 +44,7 @@ class Video(NamedTuple):
         return DeviceDraw(setting)(3, 1, self.heads, math.prod(self.grid), HEAD_SIZE)
 
 
-def _videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
+def videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
     """With their names, and whether they run by default."""
     on_cpu = setting.device.type == "cpu"
     if setting.quick:
@@ -55,35 +57,38 @@ def _videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
     yield "720p", Video((21, 45, 80), 40), not on_cpu
 
 
-def _request(video: Video, sparsity: float, method: str = "rainfusion") -> Request:
+def request_for(video: Video, sparsity: float, method: str = "rainfusion") -> Request:
     geometry = Geometry(math.prod(video.grid), BLOCK, (Clip(0, *video.grid),))
     return Request(method, geometry, geometry, sparsity, HEAD_SIZE**-0.5)
 
 
-def _around_the_kernel(qkv: Tensor, request: Request) -> BlockTables:
+def around_the_kernel(qkv: Tensor, request: Request) -> BlockTables:
     """All the other steps of sparse_attention."""
     plan, selection = select_blocks(qkv[0], qkv[1], qkv[2], request)
     plan.queries.undo(selection.value, tokens_first=False)
     return selection.tables
 
 
-def _blocking(qkv: Tensor) -> Blocking:
+def blocking_of(qkv: Tensor) -> Blocking:
     return Blocking(qkv[0], qkv[1], (BLOCK, BLOCK))
 
 
-def _count_kept_work(race: Race, qkv: Tensor, tables: BlockTables) -> None:
-    (heads, tokens), mask = qkv.shape[2:4], tables.mask(_blocking(qkv)).cpu()
+def count_kept_work(race: Race, qkv: Tensor, tables: BlockTables, products: int = 2) -> None:
+    (heads, tokens), mask = qkv.shape[2:4], tables.mask(blocking_of(qkv)).cpu()
     sizes = (tokens - BLOCK * torch.arange(mask.shape[3])).clamp(max=BLOCK).double()
     pairs = (mask * sizes[:, None] * sizes).sum().item()
-    race.flops, race.facts["share kept"] = 4 * HEAD_SIZE * pairs, pairs / (heads * tokens**2)
+    race.flops, race.facts["share kept"] = 2 * products * HEAD_SIZE * pairs, pairs / (heads * tokens**2)
     if (growth := peak_growth(race.ours, qkv.device)) is not None:
         race.facts["peak memory / Q"] = growth / qkv[0].nbytes
 
 
-def _flex(qkv: Tensor, indices: Tensor, counts: Tensor) -> dict[str, Run]:
+def flex_peers(
+    qkv: Tensor, tables: BlockTables, settings_on_cuda: Sequence[dict[str, int]] = _FLEX_ON_CUDA
+) -> dict[str, Attend]:
     """With every block declared full, which skips its mask function."""
     from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+    indices, counts = tables.lists(blocking_of(qkv))
     indices, counts = (
         table.transpose(0, 1)[None].clamp(0, indices.shape[2]).int().contiguous() for table in (indices, counts)
     )
@@ -91,21 +96,25 @@ def _flex(qkv: Tensor, indices: Tensor, counts: Tensor) -> dict[str, Run]:
     blocks = BlockMask.from_kv_blocks(*nothing, counts, indices, BLOCK, seq_lengths=(qkv.shape[3], qkv.shape[3]))
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return {
-        f"FlexAttention#{index}": partial(compiled, *qkv, block_mask=blocks, kernel_options=options or None)
-        for index, options in enumerate(_FLEX_ON_CUDA if qkv.is_cuda else ({},))
+        f"FlexAttention#{index}": partial(compiled, block_mask=blocks, kernel_options=options or None)
+        for index, options in enumerate(settings_on_cuda if qkv.is_cuda else ({},))
     }
 
 
-def _with_backend(backend: SDPBackend, qkv: Tensor) -> Tensor:
+def _with_backend(backend: SDPBackend, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     with sdpa_kernel(backend):
-        return scaled_dot_product_attention(*qkv)
+        return scaled_dot_product_attention(query, key, value)
 
 
-def _dense(qkv: Tensor) -> dict[str, Run]:
+def dense_peers(qkv: Tensor) -> dict[str, Attend]:
     if qkv.is_cuda:
         backends = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
-        return {f"{DENSE}#{backend.name}": partial(_with_backend, backend, qkv) for backend in backends}
-    return {DENSE: partial(scaled_dot_product_attention, *qkv)}
+        return {f"{DENSE}#{backend.name}": partial(_with_backend, backend) for backend in backends}
+    return {DENSE: scaled_dot_product_attention}
+
+
+def _forward(peers: dict[str, Attend], qkv: Tensor) -> dict[str, Run]:
+    return {name: partial(peer, *qkv) for name, peer in peers.items()}
 
 
 def _on_triton(run: Run) -> Any:
@@ -113,30 +122,31 @@ def _on_triton(run: Run) -> Any:
         return run()
 
 
-def _has_slow_peers(video: Video, setting: Setting) -> bool:
+def has_slow_peers(video: Video, setting: Setting) -> bool:
     return setting.device.type == "cpu" and math.prod(video.grid) > 10000
 
 
 def _operator_race(record: Record, video: Video, sparsity: float, setting: Setting) -> Race:
     qkv = video.draw(setting)
-    tables = _around_the_kernel(qkv, _request(video, sparsity))
-    indices, counts = tables.lists(_blocking(qkv))
+    tables = around_the_kernel(qkv, request_for(video, sparsity))
+    indices, counts = tables.lists(blocking_of(qkv))
     if record is RAINFUSION:
         race = Race(partial(ops.rain_fusion_attention, *qkv, None, None, "BNSD", indices, counts))
     else:
-        mask = tables.mask(_blocking(qkv))
+        mask = tables.mask(blocking_of(qkv))
         race = Race(partial(ops.block_sparse_attention, qkv[0], qkv[1], qkv[2], mask, scale_value=HEAD_SIZE**-0.5))
-    if not _has_slow_peers(video, setting):
-        race.peers, race.alternatives = _flex(qkv, indices, counts) if setting.can_compile else {}, _dense(qkv)
+    if not has_slow_peers(video, setting):
+        race.peers = _forward(flex_peers(qkv, tables), qkv) if setting.can_compile else {}
+        race.alternatives = _forward(dense_peers(qkv), qkv)
     if qkv.is_cuda and not HOPPER.unavailable(qkv.device):
         race.variants["Triton kernel"] = partial(_on_triton, race.ours)
-    _count_kept_work(race, qkv, tables)
+    count_kept_work(race, qkv, tables)
     return race
 
 
 def operator_cases(record: Record, setting: Setting) -> Iterator[Case]:
     """The operator gets the blocks that sparse_attention would select."""
-    for name, video, by_default in _videos(setting):
+    for name, video, by_default in videos(setting):
         for sparsity in (0, 0.5, 0.8, 0.9):
             is_usual = sparsity == 0.8 or (setting.device.type != "cpu" and record is RAINFUSION and not setting.quick)
             race = partial(_operator_race, record, video, sparsity, setting)
@@ -151,19 +161,21 @@ def _whole(qkv: Tensor, video: Video, sparsity: float, compensate: bool = False)
 
 def _whole_call_race(video: Video, setting: Setting) -> Race:
     qkv = video.draw(setting)
-    steps = partial(_around_the_kernel, qkv, _request(video, 0.8))
+    steps = partial(around_the_kernel, qkv, request_for(video, 0.8))
     tables = steps()
-    race = Race(_whole(qkv, video, 0.8), alternatives={} if _has_slow_peers(video, setting) else _dense(qkv))
+    race = Race(
+        _whole(qkv, video, 0.8), alternatives={} if has_slow_peers(video, setting) else _forward(dense_peers(qkv), qkv)
+    )
     race.variants["the operator alone"] = partial(
         attend, qkv[0], qkv[1], qkv[2], tables, block=BLOCK, scale=HEAD_SIZE**-0.5
     )
     race.variants["the other steps alone"] = steps
-    _count_kept_work(race, qkv, tables)
+    count_kept_work(race, qkv, tables)
     return race
 
 
 def whole_call_cases(setting: Setting) -> Iterator[Case]:
-    for name, video, by_default in _videos(setting):
+    for name, video, by_default in videos(setting):
         yield Case(f"{name}-0.8", partial(_whole_call_race, video, setting), by_default)
 
 
@@ -177,7 +189,7 @@ def _compensation_race(video: Video, setting: Setting) -> Race:
 
 
 def compensation_cases(setting: Setting) -> Iterator[Case]:
-    for name, video, by_default in _videos(setting):
+    for name, video, by_default in videos(setting):
         yield Case(f"{name}-0.9", partial(_compensation_race, video, setting), by_default)
 
 
@@ -187,21 +199,21 @@ def _clustered_race(video: Video, setting: Setting) -> Race:
     race = Race(
         partial(sparse_attention, qkv[0], qkv[1], qkv[2], sparse_type="clustered", sparsity=0.9),
         alternatives={"RainFusion at 0.8": _whole(qkv, video, 0.8)},
-        variants={"the other steps alone": partial(_around_the_kernel, qkv, _request(video, 0.9, "clustered"))},
+        variants={"the other steps alone": partial(around_the_kernel, qkv, request_for(video, 0.9, "clustered"))},
     )
-    if _has_slow_peers(video, setting):
+    if has_slow_peers(video, setting):
         race.variants[f"dense, 1 head of {video.heads}"] = partial(
             attention_forward, qkv[0, :, :1], qkv[1, :, :1], qkv[2, :, :1], head_first=True
         )
     else:
-        race.alternatives |= _dense(qkv)
+        race.alternatives |= _forward(dense_peers(qkv), qkv)
     if (growth := peak_growth(race.ours, qkv.device)) is not None:
         race.facts["peak memory / Q"] = growth / qkv[0].nbytes
     return race
 
 
 def clustered_cases(setting: Setting) -> Iterator[Case]:
-    for name, video, by_default in _videos(setting):
+    for name, video, by_default in videos(setting):
         yield Case(f"{name}-0.9", partial(_clustered_race, video, setting), by_default)
     for tokens in (1024, 2048, 4096):  # where it starts to pay, which sets the default of sparsify's min_tokens
         yield Case(f"{tokens}-tokens", partial(_clustered_race, Video((tokens // 64, 8, 8), 8), setting), False)

@@ -50,6 +50,14 @@ def test_every_operator_runs_beside_a_peer_and_a_ceiling(mindiesd, device, tmp_p
     assert "dense SDPA" in (tmp_path / "plot.svg").read_text()
 
 
+def test_the_backward_pass_and_the_training_steps(mindiesd, device):
+    alone, *steps = mindiesd("bench", "backward", "--device", device, *QUICK, "--json")["results"]
+    assert [row["case"] for row in steps] == ["quick-step-rf_v2-0.8", "quick-step-clustered-0.9"]
+    assert all(row["peers"].keys() == {"dense SDPA"} for row in (alone, *steps))
+    five_products = 5 * 2 * 640**2 * 128 * alone["facts"]["share kept"]
+    assert alone["rate"] * 1e12 * alone["seconds"] == pytest.approx(five_products)
+
+
 def test_the_other_subjects(mindiesd, tmp_path, monkeypatch):
     """Random activations stand in for the download, and Inductor's code generator is left out."""
     monkeypatch.setattr("mindiesd.bench.accuracy.real_layers", lambda image: [torch.randn(3, 1, 1, 577, 8)])
