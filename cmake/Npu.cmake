@@ -4,6 +4,7 @@ add_library(mindiesd_npu SHARED
   csrc/npu/block_quant.cpp
   csrc/npu/exec.cpp
   csrc/npu/layers.cpp
+  csrc/npu/linear.cpp
   csrc/npu/norm_rope_concat.cpp)
 set_target_properties(mindiesd_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(mindiesd_npu SYSTEM PRIVATE

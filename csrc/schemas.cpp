@@ -149,6 +149,14 @@ const Schema kSteps[] = {
     {"spoiled_gradients", "(Tensor grad_out, " + kSightArguments + ") -> (Tensor, Tensor, Tensor)"},
 };
 
+// The products of quantised layers. The module of mindiesd/ops that a comment names describes them.
+const Schema kQuantizedLayers[] = {
+    // linear_int8.py
+    {"linear_int8", "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias) -> Tensor"},
+    // linear_mxfp8.py
+    {"linear_mxfp8", "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias) -> Tensor"},
+};
+
 // How C++ and Python reach each other, and a device's kernels.
 const Schema kLaunches[] = {
     {"run_signal_handlers", "() -> ()"},
@@ -180,5 +188,6 @@ TORCH_LIBRARY(mindiesd, m) {
 
 TORCH_LIBRARY(mindiesd_internal, m) {
   define(m, kSteps);
+  define(m, kQuantizedLayers);
   define(m, kLaunches);
 }

@@ -23,7 +23,7 @@ from .layers import (
     sparse_attention,
 )
 from .ops import rain_fusion_attention
-from .quantization import TimestepManager
+from .quantization import OnlineQuantConfig, QuantConfig, TimestepManager, TimestepPolicyConfig, quantize
 from .utils import ParametersInvalid
 
 __version__ = "0.1.0"
@@ -31,9 +31,12 @@ __all__ = [
     "CacheAgent",
     "CacheConfig",
     "Linear",
+    "OnlineQuantConfig",
     "ParametersInvalid",
+    "QuantConfig",
     "RMSNorm",
     "TimestepManager",
+    "TimestepPolicyConfig",
     "attention_forward",
     "attention_forward_varlen",
     "calibrate",
@@ -42,6 +45,7 @@ __all__ = [
     "layernorm_scale_shift",
     "probe",
     "quant_attention",
+    "quantize",
     "rain_fusion_attention",
     "rotary_position_embedding",
     "sparse_attention",

@@ -39,6 +39,10 @@ PRIVATE_NAMES = {
     "next_node_number": "torch._C._autograd:_get_sequence_nr",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
+    # Products of 8-bit matrices
+    "cpu_has_vnni": "torch.cpu:_is_vnni_supported",
+    "int_mm": "torch:_int_mm",
+    "scaled_mm": "torch:_scaled_mm",
     # torch.func
     "SingleLevelFunction": "torch.autograd.function:_SingleLevelFunction",
     "allowing_single_level_functions": "torch._functorch.utils:enable_single_level_autograd_function",

@@ -77,6 +77,22 @@ Status aclnnRotaryPositionEmbeddingGetWorkspaceSize(const aclTensor* x, const ac
                                                     int64_t mode, aclTensor* out, uint64_t* workspaceSize,
                                                     aclOpExecutor** executor);
 
+Status aclnnDynamicQuantV2GetWorkspaceSize(const aclTensor* x, const aclTensor* smoothScalesOptional,
+                                           const aclTensor* groupIndexOptional, int64_t dstType, const aclTensor* yOut,
+                                           const aclTensor* scaleOut, const aclTensor* offsetOut,
+                                           uint64_t* workspaceSize, aclOpExecutor** executor);
+
+Status aclnnDynamicMxQuantGetWorkspaceSize(const aclTensor* x, int64_t axis, char* roundModeOptional, int64_t dstType,
+                                           int64_t blocksize, int64_t scaleAlg, const aclTensor* yOut,
+                                           const aclTensor* mxscaleOut, uint64_t* workspaceSize,
+                                           aclOpExecutor** executor);
+
+Status aclnnQuantMatmulV5GetWorkspaceSize(const aclTensor* x1, const aclTensor* x2, const aclTensor* x1Scale,
+                                          const aclTensor* x2Scale, const aclTensor* yScale, const aclTensor* x1Offset,
+                                          const aclTensor* x2Offset, const aclTensor* yOffset, const aclTensor* bias,
+                                          bool transposeX1, bool transposeX2, int64_t groupSize, aclTensor* out,
+                                          uint64_t* workspaceSize, aclOpExecutor** executor);
+
 Status aclnnAdaLayerNormGetWorkspaceSize(const aclTensor* x, const aclTensor* scale, const aclTensor* shift,
                                          const aclTensor* weightOptional, const aclTensor* biasOptional, double epsilon,
                                          aclTensor* out, uint64_t* workspaceSize, aclOpExecutor** executor);

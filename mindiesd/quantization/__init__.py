@@ -1,5 +1,8 @@
-"""Only what unquantised models import from MindIE-SD's quantisation package. `quantize` is absent on purpose."""
+"""Linear layers and attention in 8 bits, with MindIE-SD's interface."""
 
+from .config import OnlineQuantConfig, QuantConfig, TimestepPolicyConfig
+from .mode import QuantAlgorithm
+from .quantize import quantize
 from .timestep import TimestepManager
 
-__all__ = ["TimestepManager"]
+__all__ = ["OnlineQuantConfig", "QuantAlgorithm", "QuantConfig", "TimestepManager", "TimestepPolicyConfig", "quantize"]

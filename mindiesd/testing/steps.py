@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ops.tables import Blocking, BlockTables
 from .clustering import CLUSTERING
+from .quantized_linear import QUANTIZED_LINEAR
 from .record import Arguments, Draw
 from .rounding import ROUNDING
 from .step import Step
@@ -224,6 +225,7 @@ STEPS = (
     Step("best_blocks", _best_blocks_sample, _best_blocks, read=_as_mask),
     *CLUSTERING,
     *ROUNDING,
+    *QUANTIZED_LINEAR,
     Step(
         "attend_densely",
         lambda d: _operands(d) | {"mask": None, "causal_offset": 5, "scale": _SCALE},

@@ -64,7 +64,7 @@ def check_chosen_blocks(qkv, layout, width):
     assert_attention(out.transpose(1, 2) if layout == "BNSD" else out[None], *qkv, torch.arange(264) // 128 != 1)
 
 
-@pytest.mark.parametrize("name", ["quantize", "fused_moe"])
+@pytest.mark.parametrize("name", ["fused_moe", "frequency_regulator"])
 def test_what_is_not_implemented_cannot_be_imported(name):
     with pytest.raises(ImportError):
         exec(f"from mindiesd import {name}")

@@ -1,0 +1,65 @@
+"""A model's modules by name, and which of them can be quantised."""
+
+import itertools
+from collections import defaultdict
+
+import torch
+from torch import nn
+
+from ._linear import QuantizedLinear
+
+# What torch.compile, activation checkpointing and peft put into a module's name.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "base_layer")
+_READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+def joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next((x.device for x in itertools.chain(module.parameters(), module.buffers())), torch.device("cpu"))
+
+
+class Modules:
+    """A module may have several names: where it is shared, and with or without its wrappers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        full = dict(model.named_modules(remove_duplicate=False))
+        bare = {joined(*(part for part in name.split(".") if part not in _WRAPPERS)): x for name, x in full.items()}
+        self.by_name = full | bare
+        self.names: dict[nn.Module, list[str]] = defaultdict(list)
+        for name, module in self.by_name.items():
+            self.names[module].append(name)
+        self._parents: dict[nn.Module, list[nn.Module]] = defaultdict(list)
+        for parent in model.modules():
+            for child in parent.children():
+                self._parents[child].append(parent)
+
+    def label(self, module: nn.Module) -> str:
+        return min(self.names[module], key=len) or "the model"
+
+    def is_adapter(self, module: nn.Module) -> bool:
+        """One of the small layers that peft adds, which keeps them in a dict."""
+        holders = [x for x in self._parents[module] if isinstance(x, nn.ModuleDict)]
+        return any(hasattr(owner, "adapter_layer_names") for x in holders for owner in self._parents[x])
+
+    def obstacle(self, layer: nn.Linear) -> str | None:
+        """Why the layer would compute something else, or fail, once it is quantised."""
+        if "forward" in vars(layer):
+            return "its forward is wrapped, as offloading does; quantise first"
+        if isinstance(layer, QuantizedLinear):
+            return None
+        if type(layer).forward is not nn.Linear.forward:
+            return f"its class, {type(layer).__name__}, has a forward of its own"
+        own = dict(layer.named_parameters(recurse=False))
+        if type(own.get("weight")) is not nn.Parameter or own.get("bias") is not layer.bias:
+            return "its weight or bias is not a plain parameter"
+        if not layer.weight.is_floating_point() or layer.weight.element_size() == 1:
+            return f"its weight is {layer.weight.dtype} already"
+        if layer.weight.shape != (layer.out_features, layer.in_features) or not layer.weight.numel():
+            return "its weight is empty or sharded"
+        for parent in self._parents[layer]:
+            if isinstance(parent, _READ_WEIGHTS) or getattr(parent, "lora_variant", None):  # such as DoRA
+                return f"its parent, a {type(parent).__name__}, reads its weight directly"
+        return None

@@ -1,0 +1,35 @@
+"""What a quantised layer asks of CANN."""
+
+import pytest
+
+from mindiesd import ParametersInvalid
+
+from .. import cann
+from ..quantization.checks import INT8, MXFP8, float_layer, has_fp8, online, quantized_copy, refused
+from ..quantization.toys import tokens
+
+pytestmark = pytest.mark.npu
+
+
+@pytest.mark.stand_in
+def test_two_launches_and_no_copy_of_the_weight():
+    kernels = {INT8: "aclnnDynamicQuantV2"} | ({MXFP8: "aclnnDynamicMxQuant"} if has_fp8("npu") else {})
+    for algorithm, kernel in kernels.items():
+        layer, x = quantized_copy(float_layer(128, 24), algorithm, "npu"), tokens(2, 3, 128).npu()
+        with cann.Controls().counting() as ledger:
+            layer(x)
+        assert [name for name, _ in ledger.launches] == [kernel, "aclnnQuantMatmulV5"]
+        assert ledger.waits == 0
+        weight = cann.Controls().state()["arguments"]["x2"]
+        assert (weight["storage"], weight["strides"]) == (layer.weight.data_ptr(), [1, 128])
+    cann.Controls().assert_no_leaks()
+
+
+def test_what_the_chip_lacks_is_refused():
+    with pytest.raises(ParametersInvalid, match="float16 or bfloat16 on the NPU"):
+        quantized_copy(float_layer(), INT8, "npu").float()(tokens(72).npu())
+    if not has_fp8("npu"):
+        with refused(layer := float_layer().npu(), "W8A8_MXFP8 needs an Ascend 950"):
+            online(layer, MXFP8)
+        with pytest.raises(ParametersInvalid, match="W8A8_MXFP8 needs an Ascend 950"):
+            quantized_copy(float_layer(), MXFP8).npu()(tokens(72).npu())

@@ -1,0 +1,79 @@
+"""What programs do with a model once it is quantised."""
+
+import copy
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+
+from mindiesd import quantize
+
+from .checks import INT8, each_algorithm, float_layer, online, quantized_copy, refused, relative_error
+from .test_checkpoints import EXPORTED
+from .toys import Toy, tokens
+
+
+@each_algorithm
+def test_weights_take_half_of_bfloat16(algorithm):
+    layer = quantized_copy(float_layer(1024, 64, bias=False), algorithm)
+    assert sum(x.untyped_storage().nbytes() for x in layer.state_dict().values()) <= 1024 * 64 * 33 / 32
+
+
+@each_algorithm
+def test_a_saved_model_loads_without_its_float_weights(algorithm):
+    model = online(Toy(), algorithm, torch.float16).half()
+    empty = online(Toy().to("meta"), algorithm)
+    assert empty(tokens().to("meta")).shape == (2, 9, 5)
+    empty.load_state_dict(safetensors.torch.load(safetensors.torch.save(model.state_dict())), assign=True)
+    assert torch.equal(empty(tokens().half()), model(tokens().half()))
+
+
+def test_a_state_dict_has_everything():
+    model, other = (quantize(Toy(), EXPORTED / "int8") for _ in range(2))
+    other.to_empty(device="cpu").load_state_dict(model.state_dict())
+    assert torch.equal(other(tokens()), model(tokens()))
+
+
+def test_float_weights_are_not_loaded_as_integers():
+    layer = quantized_copy(float_layer(), INT8)
+    with refused(layer, "weight must be torch.int8 because the layer is quantised", RuntimeError):
+        layer.load_state_dict(float_layer().state_dict(), strict=False)
+
+
+def test_copies(device, served):
+    model, x = online(Toy(), served).to(device), tokens().to(device)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), online(Toy().to(device), served)):
+        assert torch.equal(other(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["int8", "mixed"])
+def test_casts_change_the_activations_only(name):
+    model = quantize(Toy(), EXPORTED / name)
+    buffers, before = {name: x.clone() for name, x in model.named_buffers()}, model.blocks[0].up(tokens())
+    for dtype, cast in {torch.float16: Toy.half, torch.float32: Toy.float, torch.bfloat16: Toy.type}.items():
+        cast(model, dtype) if cast is Toy.type else cast(model)
+        assert model.blocks[0].up(tokens()).dtype == next(model.blocks[0].up.parameters()).dtype == dtype
+        torch.testing.assert_close(dict(model.named_buffers()), buffers, rtol=0, atol=0)
+    assert torch.equal(model.blocks[0].up(tokens()), before)
+    assert {x.device.type for x in model.to("meta", torch.float16).buffers()} == {"meta"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiling(device, served, dynamic):
+    torch.compiler.reset()
+    layers = torch.nn.Sequential(quantize(Toy(), EXPORTED / "int8").blocks[0].up, online(Toy().blocks[0].down, served))
+    compiled = torch.compile(layers.to(device), backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    for attempt, count in enumerate([5, 40, 6][: 3 if dynamic else 1]):
+        x = tokens(2, count, 32).to(device).requires_grad_()
+        with torch.compiler.set_stance("fail_on_recompile" if attempt and device != "cuda" else "default"):
+            y = compiled(x)
+        assert torch.equal(y, layers(x))
+        assert relative_error(*(torch.autograd.grad(each.sum(), x)[0].cpu().double() for each in (y, layers(x)))) < 0.01
+
+
+@torch.no_grad()
+def test_exporting():
+    model = quantize(Toy(), EXPORTED / "int8").blocks[0].up
+    program = torch.export.export(model, (tokens(),), dynamic_shapes=({1: torch.export.Dim("tokens")},))
+    assert torch.equal(program.module()(tokens(2, 4, 32)), model(tokens(2, 4, 32)))

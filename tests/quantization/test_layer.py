@@ -1,0 +1,159 @@
+"""What a quantised layer computes, on every device."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from mindiesd import ParametersInvalid
+from mindiesd.ops import linear_int8, linear_mxfp8
+
+from .checks import (
+    INT8,
+    MXFP8,
+    ROUNDING,
+    assert_rounds_to,
+    each_algorithm,
+    exact_output,
+    float_layer,
+    online,
+    quantized_copy,
+    refused,
+)
+from .toys import tokens
+
+sizes = st.sampled_from([1, 2, 7, 8, 16, 17, 32, 33, 96, 128])
+leading_axes = st.lists(st.sampled_from([0, 1, 1, 2, 5, 17]), max_size=2)
+
+
+@given(leading_axes, sizes, sizes, st.booleans(), st.sampled_from([torch.bfloat16, torch.float16]))
+def test_matches_the_definition(device, served, leading, inputs, outputs, bias, dtype):
+    original, x = float_layer(inputs, outputs, bias), tokens(*leading, inputs, dtype=torch.float32)
+    y = quantized_copy(original, served, device, dtype)(x.to(device))
+    assert y.dtype == dtype
+    assert_rounds_to(y, exact_output(original, served, x.to(dtype)))
+
+
+@each_algorithm
+def test_rows_in_several_pieces(algorithm, monkeypatch):
+    monkeypatch.setattr(linear_int8, "_CPU_ROWS", 8)
+    monkeypatch.setattr(linear_mxfp8, "_ELEMENTS", 8 * 72)
+    x = tokens(37, 72, dtype=torch.float32)
+    assert_rounds_to(quantized_copy(float_layer(), algorithm).float()(x), exact_output(float_layer(), algorithm, x))
+
+
+@pytest.mark.parametrize("poison", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+def test_a_row_affects_only_itself(device, served, poison):
+    original, x = float_layer(), tokens(6, 72)
+    x[1], x[2], x[3] = 0, x[2] * 1e30, x[3] * 1e-30
+    exact = exact_output(original, served, x)
+    x[4, 70] = poison
+    y = quantized_copy(original, served, device)(x.to(device)).cpu()
+    assert not y[4].isfinite().any()
+    assert torch.equal(y[1], original.bias.bfloat16())
+    for row in (0, 2, 3, 5):
+        assert_rounds_to(y[row].to(device), exact[row])
+
+
+def test_a_row_of_the_weight_affects_only_its_column(device, served):
+    original, x = float_layer(), tokens(3, 72)
+    original.weight.data[0] = 0
+    exact = exact_output(original, served, x)
+    original.weight.data[10, 3] = torch.nan
+    y = quantized_copy(original, served, device)(x.to(device))
+    assert y[:, 10].isnan().all()
+    assert_rounds_to(y[:, :10], exact[:, :10])
+
+
+def test_views_give_the_result_of_their_copies(device, served):
+    layer, x = quantized_copy(float_layer(), served, device), tokens(144, 144).to(device)
+    for view in (
+        x[:72, :5].T,
+        x[:5, ::2],
+        x[:1, 1:73].expand(4, 72),
+        x.as_strided((5, 72), (1, 1)),
+        x[:3, :1].expand(3, 72),
+    ):
+        assert torch.equal(layer(view), layer(view.contiguous()))
+
+
+def test_the_longest_sums_do_not_overflow(device):
+    original = float_layer(2**17, 2, bias=False)
+    original.weight.data[0], original.weight.data[1] = 1, -1
+    y = quantized_copy(original, INT8, device)(torch.ones(2**17).to(device))
+    assert y.tolist() == [2**17, -(2**17)]
+    with refused(wider := float_layer(2**17 + 1, 1), "131073 input features.*at most 131072"):
+        online(wider)
+
+
+def test_autocast_changes_nothing(device, served):
+    layer, x = quantized_copy(float_layer(), served, device), tokens(3, 72).to(device)
+    with torch.autocast(device, torch.float16):
+        y = layer(x)
+    torch.testing.assert_close(y, layer(x), rtol=0, atol=0)
+
+
+def test_the_gradient_passes_straight_through(device, served):
+    original, x, grad = float_layer(), tokens(2, 3, 72).to(device).requires_grad_(), tokens(2, 3, 11)
+    quantized_copy(original, served, device)(x).backward(grad.to(device))
+    exact = grad.double() @ ROUNDING[served](original.weight.detach())
+    torch.testing.assert_close(x.grad.cpu().double(), exact, rtol=0, atol=2**-7 * exact.abs().max().item())
+
+
+@each_algorithm
+def test_transforms(algorithm):
+    layer, x = quantized_copy(float_layer(), algorithm).float(), tokens(3, 72, dtype=torch.float32)
+    assert torch.equal(torch.vmap(layer)(x), layer(x))
+    jacobians = torch.vmap(torch.func.jacrev(layer))(x)
+    assert_rounds_to(jacobians[2], ROUNDING[algorithm](float_layer().weight.detach()))
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(layer, (x,), (x,))
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (torch.zeros(3, 144), r"end in 72 features, got shape \[3, 144\]"),
+        (torch.zeros(()), "end in 72 features"),
+        (torch.zeros(3, 72, dtype=torch.int8), "casts it to the weight's dtype.*fallback_layers"),
+        (torch.zeros(3, 72, device="meta"), "on the layer's device"),
+        ([0.0] * 72, "must be a tensor"),
+    ],
+)
+def test_bad_inputs(x, message):
+    with pytest.raises(ParametersInvalid, match=message):
+        quantized_copy(float_layer(), INT8)(x)
+
+
+def test_a_cpu_without_vnni_multiplies_floats(monkeypatch):
+    monkeypatch.setattr("mindiesd._arguments._warned", set())
+    monkeypatch.setattr(linear_int8, "_cpu_multiplies_int8", lambda: False)
+    with pytest.warns(UserWarning, match="lacks AVX-512 VNNI") as said:
+        layer, x = quantized_copy(float_layer(), INT8), tokens(5, 72)
+        assert_rounds_to(layer(x), exact_output(float_layer(), INT8, x))
+    assert len(said) == 1
+
+
+def test_dequantising_is_said_once(monkeypatch):
+    monkeypatch.setattr("mindiesd._arguments._warned", set())
+    with pytest.warns(UserWarning, match="W8A8_MXFP8 layers have no 8-bit kernel") as said:
+        quantized_copy(nn.Sequential(float_layer(8, 8), float_layer(8, 8)), MXFP8)(tokens(8))
+    assert len(said) == 1
+
+
+@given(st.sampled_from([0, 1, 16, 17, 33]), sizes, sizes)
+def test_the_route_for_cuda_meets_the_rules_of_cublas(rows, inputs, outputs):
+    def strict_int_mm(a, b):
+        assert len(a) > 16
+        assert b.shape[0] % 8 == b.shape[1] % 8 == 0
+        assert a.is_contiguous()
+        assert b.T.is_contiguous()
+        return a.int() @ b.int()
+
+    original, x = float_layer(inputs, outputs), tokens(rows, inputs)
+    layer = quantized_copy(original, INT8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(linear_int8, "int_mm", strict_int_mm)
+        y = linear_int8.on_cuda(x, layer.weight, layer.weight_scale, layer.bias)
+    assert_rounds_to(y, exact_output(original, INT8, x))
