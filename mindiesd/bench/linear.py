@@ -53,7 +53,6 @@ def _layer_race(tokens: int, inputs: int, outputs: int, setting: Setting) -> Rac
     for name, dtype in _float_dtypes(setting).items():
         race.peers[f"{name} nn.Linear"] = _inference(copy.deepcopy(layer).to(dtype), x.to(dtype))
     if setting.can_compile:
-        torch.compiler.reset()  # or earlier cases would use up the limit on compilations
         race.variants["ours, compiled"] = _inference(torch.compile(ours, dynamic=False), x)
         race.peers["torchao"] = _inference(_with_torchao(layer, setting.dtype), x)
         for name, options in _INDUCTOR_OPTIONS.items():
@@ -86,6 +85,10 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield Case("quick", partial(_layer_race, 32, 64, 48, setting))
         return
     tokens, width, hidden = _ON_CPU if setting.device.type == "cpu" else _ON_ACCELERATORS
-    for name, (inputs, outputs) in {"attention": (width, width), "up": (width, hidden), "down": (hidden, width)}.items():
+    for name, (inputs, outputs) in {
+        "attention": (width, width),
+        "up": (width, hidden),
+        "down": (hidden, width),
+    }.items():
         yield Case(name, partial(_layer_race, tokens, inputs, outputs, setting), name == "attention")
     yield Case("dinov2", partial(_model_race, setting), by_default=False)

@@ -4,20 +4,21 @@
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from .._arguments import warn_once
-from .._torch import cpu_has_vnni, int_mm
+from .._torch import cpu_has_vnni, detect_fake_mode, int_mm
 from ._registration import register_step
 from .tables import count_blocks, pieces
 
 MOST_FEATURES = 2**17  # longer sums could overflow int32
-_CPU_ROWS = 1024  # with fewer, packing the weight again for each piece would count
-_CUDA_ELEMENTS = 2**26
+_CPU_ROWS = 2048  # with fewer, packing the weight again for each piece would count
+_STRIP_ELEMENTS = 2**18  # for each thread
+_CUDA_ELEMENTS = 2**26  # of a piece
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
@@ -35,20 +36,9 @@ def empty_product(x: Tensor, weight: Tensor, *_: Tensor | None) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0]))
 
 
-def _in_pieces(
-    multiply: Callable[[Tensor, Tensor], Tensor],
-    count: int,
-    x: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
-    out = empty_product(x, weight)
-    for rows in pieces(len(x), count):
-        values, scale = quantize(x[rows].contiguous())
-        sums = multiply(values, weight).float().mul_(weight_scale.T).mul_(scale)
-        out[rows] = sums if bias is None else sums.add_(bias)
-    return out
+def _scaled(sums: Tensor, scale: Tensor, weight_scale: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    columns = sums * weight_scale.T
+    return torch.mul(columns, scale, out=out) if bias is None else torch.addcmul(bias, columns, scale, out=out)
 
 
 @functools.cache
@@ -58,29 +48,46 @@ def _cpu_multiplies_int8() -> bool:
     return cpu_has_vnni() and bool((int_mm(largest, largest.T) == 64 * 127**2).all())
 
 
-def _on_cpu(x: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
-    count = count_blocks(len(x), _CPU_ROWS)
+def _strips(x: Tensor) -> Iterator[slice]:
+    """Rows whose temporaries stay in the cache."""
+    return pieces(len(x), count_blocks(x.numel(), _STRIP_ELEMENTS * torch.get_num_threads()))
+
+
+def _on_cpu(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
     if not _cpu_multiplies_int8():
         warn_once("this CPU lacks AVX-512 VNNI, so int8 layers multiply in float32, which saves memory but no time")
-    elif x.shape[1] > 1:  # torch misreads a transposed column
-        return _in_pieces(lambda a, b: int_mm(a, b.T), count, x, weight.contiguous(), *rest)
-    return _in_pieces(lambda a, b: a.float() @ b.T, count, x, weight.float(), *rest)
+    in_int8 = _cpu_multiplies_int8() and x.shape[1] > 1  # torch misreads a transposed column
+    out, factor = empty_product(x, weight), (weight.contiguous() if in_int8 else weight.float()).T
+    for rows in pieces(len(x), count_blocks(len(x), _CPU_ROWS)):
+        rounded = [quantize(x[rows][strip].contiguous()) for strip in _strips(x[rows])]
+        values, scale = map(torch.cat, zip(*rounded, strict=True))
+        sums = int_mm(values, factor) if in_int8 else values.float() @ factor
+        for strip in _strips(sums):
+            _scaled(sums[strip], scale[strip], weight_scale, bias, out[rows][strip])
+    return out
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:
-    extra = (0, -x.shape[1] % 8, 0, rows - len(x))
-    return pad(x, extra) if any(extra) else x.contiguous()
+    return pad(x, (0, -x.shape[1] % 8, 0, rows)) if rows or x.shape[1] % 8 else x.contiguous()
 
 
-def _multiply_on_cuda(values: Tensor, weight: Tensor) -> Tensor:
-    """cuBLAS needs over 16 rows, and multiples of 8 for the other two sizes."""
-    sums = int_mm(_padded(values, max(len(values), 32)), _padded(weight, 8 * count_blocks(len(weight), 8)).T)
-    return sums[: len(values), : len(weight)]
+def _with_cublas(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    """It needs over 16 rows, and multiples of 8 for the other two sizes."""
+    (values, scale), rows, columns = quantize(x.contiguous()), x.shape[0], weight.shape[0]
+    sums = int_mm(_padded(values, 0 if rows > 16 else 32 - rows), _padded(weight, -columns % 8).T)
+    return _scaled(sums[:rows, :columns], scale, weight_scale, bias, out)
 
 
-def on_cuda(x: Tensor, weight: Tensor, *rest: Tensor) -> Tensor:
-    return _in_pieces(_multiply_on_cuda, count_blocks(len(x) * max(weight.shape), _CUDA_ELEMENTS), x, weight, *rest)
+def on_cuda(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    if detect_fake_mode(x):  # the compiler fuses the temporaries away
+        return _with_cublas(x, weight, weight_scale, bias, None).to(x.dtype)
+    out = empty_product(x, weight)
+    for rows in pieces(len(x), count_blocks(len(x) * max(weight.shape), _CUDA_ELEMENTS)):
+        _with_cublas(x[rows], weight, weight_scale, bias, out[rows])
+    return out
 
 
 register_step("linear_int8", _on_cpu, empty_product)
-_library.impl("linear_int8", on_cuda, "CUDA")
+# Under the autograd key too, which lets torch.compile see the parts.
+for _key in ("CUDA", "AutogradCUDA"):
+    _library.impl("linear_int8", on_cuda, _key)

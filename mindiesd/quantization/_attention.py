@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import layers
+from ..layers import quant_attention
 from ..ops.rotation import hadamard
 from ._exact import ExactBuffers
 
@@ -24,9 +24,7 @@ class QuantizedAttention(ExactBuffers):
         self.register_buffer("k_rot", k_rot)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, layout: str = "BNSD", **options: Any) -> Tensor:
-        return layers.quant_attention(
-            query, key, value, "fp8", layout=layout, q_rot=self.q_rot, k_rot=self.k_rot, **options
-        )
+        return quant_attention(query, key, value, "fp8", layout=layout, q_rot=self.q_rot, k_rot=self.k_rot, **options)
 
 
 def seeded_rotation(size: int) -> Tensor:

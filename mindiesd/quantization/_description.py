@@ -93,7 +93,7 @@ def requests(description: Mapping[str, Any], modules: Modules, config: QuantConf
             if name not in modules.by_name:
                 raise ParametersInvalid(f"{field} has {name!r}, which is not the exact name of a module")
     excluded = {modules.by_name[name] for name in config.exclude_layers or ()}
-    found = {}
+    found: dict[str, str] = {}
     chosen = description if config.quantized_layers is None else config.quantized_layers
     for module, entries in _entries(chosen, modules).items():
         if module not in excluded and (algorithm := _algorithm(module, entries, config.quant_algo)) != _FLOAT:

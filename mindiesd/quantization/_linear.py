@@ -47,7 +47,8 @@ def check_runs(name: str, layer: nn.Linear, algorithm: str) -> None:
 
 def rounded_weights(layer: nn.Linear, algorithm: str) -> Weights:
     bias = None if layer.bias is None else layer.bias.detach().to(torch.float32, copy=True)
-    return Weights(algorithm, *_format(algorithm).quantize(layer.weight.detach().contiguous()), bias)
+    values, scale = _format(algorithm).quantize(layer.weight.detach().contiguous())
+    return Weights(algorithm, values, scale, bias)
 
 
 class _Product(torch.autograd.Function):

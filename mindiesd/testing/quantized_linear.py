@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from .record import Arguments, Draw
+from .rounding import nearest_e4m3
 from .step import Step
 
 _ROWS, _OUTPUTS, _INPUTS = 5, 11, 72
@@ -19,9 +20,7 @@ def rounded_to_int8(x: Tensor) -> Tensor:
 def rounded_to_mxfp8(x: Tensor) -> Tensor:
     def rounded(group: Tensor) -> Tensor:
         power = 2 ** (group.abs().amax(-1, keepdim=True).log2().floor() - 8).clamp(min=-127)
-        scaled = (group / power).clamp(-448, 448)
-        spacing = 2 ** (scaled.abs().log2().floor().clamp(min=-6) - 3)
-        return (scaled / spacing).round() * spacing * power
+        return nearest_e4m3(group / power) * power
 
     return torch.cat([rounded(group) for group in x.double().split(32, -1)], -1)
 
@@ -52,5 +51,5 @@ QUANTIZED_LINEAR = (
         _int8_sample,
         lambda x, weight, weight_scale, bias: linear(rounded_to_int8(x), weight * weight_scale, bias),
     ),
-    Step("linear_mxfp8", _mxfp8_sample, _mxfp8_product),
+    Step("linear_mxfp8", _mxfp8_sample, _mxfp8_product, needs_fp8=True),
 )

@@ -5,7 +5,8 @@ import pytest
 from mindiesd import ParametersInvalid
 
 from .. import cann
-from ..quantization.checks import INT8, MXFP8, float_layer, has_fp8, online, quantized_copy, refused
+from ..helpers import has_fp8
+from ..quantization.checks import INT8, MXFP8, float_layer, online, quantized_copy, refused
 from ..quantization.toys import tokens
 
 pytestmark = pytest.mark.npu

@@ -10,6 +10,7 @@ from ..helpers import ROOT, run, run_python
 BINDING, SPARSE = "tests/npu/test_binding.py", "tests/npu/test_sparse.py"
 RECORDS, DENSE = "tests/ops/test_records.py", "tests/layers/test_attention.py"
 FP8 = "tests/sparse/test_8bit.py", "tests/layers/test_fp8_operands.py"
+QUANTIZED = "tests/npu/test_quantized.py", "tests/quantization/test_layer.py"
 CONFIGURATIONS = {
     "default_queue": ({"TASK_QUEUE_ENABLE": "1"}, ["tests"]),
     "a3_without_a_queue": ({"TASK_QUEUE_ENABLE": "0", "STAND_IN_CHIP": "Ascend910_9391"}, [BINDING]),
@@ -21,8 +22,9 @@ CONFIGURATIONS = {
             "tests/ops/test_attention.py",
             SPARSE,
             *FP8,
+            *QUANTIZED,
             "-k",
-            "test_sample or test_attention or test_sparse.py or 8bit or fp8",
+            "test_sample or test_attention or test_sparse.py or 8bit or fp8 or test_quantized",
         ],
     ),
     "first_generation": (

@@ -14,10 +14,6 @@ ROUNDING = {INT8: rounded_to_int8, MXFP8: rounded_to_mxfp8}
 each_algorithm = pytest.mark.parametrize("algorithm", ROUNDING)
 
 
-def has_fp8(device):
-    return device != "npu" or torch.npu.get_device_name().startswith("Ascend950")
-
-
 def online(model, algorithm=INT8, dtype=torch.bfloat16, **settings):
     return quantize(model, online_config=OnlineQuantConfig(algorithm, **settings), dtype=dtype)
 

@@ -1,6 +1,7 @@
 import pytest
 
-from .checks import INT8, MXFP8, has_fp8
+from ..helpers import has_fp8
+from .checks import INT8, MXFP8
 
 
 def pytest_generate_tests(metafunc):

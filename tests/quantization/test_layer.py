@@ -5,6 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 from mindiesd import ParametersInvalid
 from mindiesd.ops import linear_int8, linear_mxfp8
@@ -37,7 +39,8 @@ def test_matches_the_definition(device, served, leading, inputs, outputs, bias, 
 
 @each_algorithm
 def test_rows_in_several_pieces(algorithm, monkeypatch):
-    monkeypatch.setattr(linear_int8, "_CPU_ROWS", 8)
+    monkeypatch.setattr(linear_int8, "_CPU_ROWS", 16)
+    monkeypatch.setattr(linear_int8, "_STRIP_ELEMENTS", 16)
     monkeypatch.setattr(linear_mxfp8, "_ELEMENTS", 8 * 72)
     x = tokens(37, 72, dtype=torch.float32)
     assert_rounds_to(quantized_copy(float_layer(), algorithm).float()(x), exact_output(float_layer(), algorithm, x))
@@ -155,5 +158,23 @@ def test_the_route_for_cuda_meets_the_rules_of_cublas(rows, inputs, outputs):
     layer = quantized_copy(original, INT8)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linear_int8, "int_mm", strict_int_mm)
+        patch.setattr(linear_int8, "_CUDA_ELEMENTS", 2048)
         y = linear_int8.on_cuda(x, layer.weight, layer.weight_scale, layer.bias)
     assert_rounds_to(y, exact_output(original, INT8, x))
+
+
+def test_the_compiler_sees_the_parts_of_the_route_for_cuda():
+    """It is lent to the CPU, under the same kind of key."""
+    layer, targets = quantized_copy(float_layer(), INT8), []
+
+    def record(graph, inputs):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend=aot_autograd(fw_compiler=record), fullgraph=True, dynamic=True)
+    with torch.library._scoped_library("mindiesd_internal", "IMPL") as library:
+        library.impl("linear_int8", linear_int8.on_cuda, "AutogradCPU")
+        for rows in (40, 57):
+            assert_rounds_to(compiled(tokens(rows, 72)), exact_output(float_layer(), INT8, tokens(rows, 72)))
+    assert targets.count(torch.ops.aten._int_mm.default) == 1
