@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from ..testing import RECORDS
-from . import accuracy, attention, backward, blocks, dense, operators
+from . import accuracy, attention, backward, blocks, dense, linear, operators
 from .race import Case, Setting
 
 SUBJECTS: dict[str, Callable[[Setting], Iterable[Case]]] = {
@@ -15,6 +15,7 @@ SUBJECTS: dict[str, Callable[[Setting], Iterable[Case]]] = {
     "selection": attention.selection_cases,
     "backward": backward.cases,
     "dense": dense.cases,
+    "quantized_linear": linear.cases,
     "accuracy": accuracy.cases,
     "wan_block": partial(blocks.cases, blocks.wan),
     "flux_block": partial(blocks.cases, blocks.flux),

@@ -85,10 +85,6 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield Case("quick", partial(_layer_race, 32, 64, 48, setting))
         return
     tokens, width, hidden = _ON_CPU if setting.device.type == "cpu" else _ON_ACCELERATORS
-    for name, (inputs, outputs) in {
-        "attention": (width, width),
-        "up": (width, hidden),
-        "down": (hidden, width),
-    }.items():
+    for name, inputs, outputs in (("attention", width, width), ("up", width, hidden), ("down", hidden, width)):
         yield Case(name, partial(_layer_race, tokens, inputs, outputs, setting), name == "attention")
     yield Case("dinov2", partial(_model_race, setting), by_default=False)

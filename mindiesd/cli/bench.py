@@ -137,8 +137,8 @@ def bench(
 ) -> None:
     """Time operators beside their peers. Exits 1 if one fails or is slower than the baseline, 2 for bad usage.
 
-    Besides operators it takes: sparse_attention, compensation, clustered, selection, backward, dense, accuracy,
-    wan_block, flux_block and tiny_calls.
+    Besides operators it takes: sparse_attention, compensation, clustered, selection, backward, dense,
+    quantized_linear, accuracy, wan_block, flux_block and tiny_calls.
     """
     chosen = options.choose(names, file, list(SUBJECTS)[len(RECORDS) :])
     target = options.choose_device(device)

@@ -49,9 +49,11 @@ def _is_per_rank(path: Path) -> bool:
 def _rank_suffix(path: Path) -> str:
     if not _is_per_rank(path):
         return ""
-    if not (dist.is_available() and dist.is_initialized()):
-        raise ConfigError(f"{path.name} ends in a rank, so torch.distributed must be initialised first")
-    return f"_{dist.get_rank()}"
+    if dist.is_available() and dist.is_initialized():
+        return f"_{dist.get_rank()}"
+    if path.stem.endswith("_0") and not path.with_stem(path.stem[:-1] + "1").exists():  # exported by one process
+        return "_0"
+    raise ConfigError(f"{path.name} ends in a rank, so torch.distributed must be initialised first")
 
 
 def _weight_files(folder: Path, stems: list[str]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Records of the calls that the operators' own samples do not reach: dense and sparse attention, and their gradients.
+"""Records of the calls that the operators' own samples do not reach: attention, its gradients, and quantised layers.
 
 A route has no operator. `wrapper` runs it.
 """
@@ -15,7 +15,8 @@ from torch import Tensor
 from .. import layers
 from . import attention, laser, rotary
 from .attention_case import AttentionCase
-from .record import COMPOSED, Arguments, Draw, Record, Sample, sample
+from .quantized_linear import QUANTIZED_LINEAR
+from .record import COMPOSED, Arguments, Draw, Record, Sample, find_operator, sample
 
 # A gradient is rounded at more places than a result, so a route may have this many times an operator's error.
 SLACK = 3
@@ -139,6 +140,18 @@ _GRADIENT_CASES = {
 }
 
 
+_PRODUCTS = {step.name: step for step in QUANTIZED_LINEAR}
+
+
+def _product_sample(name: str, dtype: torch.dtype) -> Arguments:
+    return _PRODUCTS[name].make(Draw(dtype)) | {"name": name}
+
+
+def _exact_product(arguments: Arguments, dtype: torch.dtype) -> tuple[Tensor]:
+    tensors = {key: x.double() if x.is_floating_point() else x for key, x in arguments.items() if key != "name"}
+    return (_PRODUCTS[arguments["name"]].reference(**tensors).to(dtype),)
+
+
 def _one_row(shape: tuple[int, ...], mode: int, dtype: torch.dtype) -> Arguments:
     draw, row = Draw(dtype), (1,) * (len(shape) - 1) + shape[-1:]
     return {"query": draw(*shape), "key": draw(*row), "value": draw(*row), "mode": mode}
@@ -188,6 +201,13 @@ ROUTES = (
             )
         ),
         {name: partial(_gradient_sample, *settings) for name, settings in _GRADIENT_CASES.items()},
+        npu_takes_float32=False,
+    ),
+    dataclasses.replace(
+        _route(
+            "quantized_linear", lambda name, **a: find_operator(f"mindiesd_internal::{name}")(**a), _exact_product, {}
+        ),
+        samples=tuple(Sample(x.name, partial(_product_sample, x.name), not x.needs_fp8) for x in QUANTIZED_LINEAR),
         npu_takes_float32=False,
     ),
     dataclasses.replace(

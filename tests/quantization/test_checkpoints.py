@@ -112,6 +112,10 @@ def test_the_model_outlives_its_files(files):
     assert_is_the_int8_model(model)
 
 
+def test_a_lone_rank_needs_no_process_group(files):
+    assert_is_the_int8_model(quantize(Toy(), files.write(DESCRIPTION.replace(".", "_0."), WEIGHTS.replace(".", "_0."))))
+
+
 def test_each_rank_loads_its_own_files(files, monkeypatch):
     files.write(DESCRIPTION.replace(".", "_1."), WEIGHTS.replace(".", "_1."))
     files.tensors = {}

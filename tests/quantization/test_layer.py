@@ -9,6 +9,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from mindiesd import ParametersInvalid
+from mindiesd.bench import SUBJECTS
+from mindiesd.bench.race import Setting
+from mindiesd.bench.timing import time_race
 from mindiesd.ops import linear_int8, linear_mxfp8
 
 from .checks import (
@@ -178,3 +181,11 @@ def test_the_compiler_sees_the_parts_of_the_route_for_cuda():
         for rows in (40, 57):
             assert_rounds_to(compiled(tokens(rows, 72)), exact_output(float_layer(), INT8, tokens(rows, 72)))
     assert targets.count(torch.ops.aten._int_mm.default) == 1
+
+
+def test_the_benchmark_times_it_beside_float_layers():
+    (case,) = SUBJECTS["quantized_linear"](setting := Setting(torch.device("cpu"), torch.bfloat16, quick=True))
+    result = time_race(case.prepare(), setting, 1)
+    assert "float32 nn.Linear" in result.peers
+    assert not result.notes, "the peers' results must agree with ours"
+    assert result.facts["weight memory over bfloat16's"] == pytest.approx((64 + 8) / (2 * 64 + 2))
