@@ -10,6 +10,7 @@ from .reference import draw
 QUERIES, KEYS = 7, 9
 PADDING = (torch.arange(KEYS) % 3 != 2).expand(QUERIES, KEYS)
 SCATTERED = (draw(4, QUERIES, KEYS) > 0.3) & (torch.arange(QUERIES) != 4)[:, None]
+BLIND_HEAD = SCATTERED[:, :1] & (torch.arange(4) != 1)[:, None, None]
 CAUSAL = torch.ones(QUERIES, KEYS, dtype=torch.bool).tril()
 
 
@@ -30,6 +31,7 @@ CASES = {
     "padding": (masked(PADDING[0]), PADDING),
     "additive_padding": (masked(PADDING[0].float().log()), PADDING),
     "padding_by_head": (masked(SCATTERED[:, :1]), SCATTERED[:, :1]),
+    "padding_throughout": (masked(BLIND_HEAD), BLIND_HEAD),
     "scattered": (masked(SCATTERED), SCATTERED),
     "additive": (masked(SCATTERED[0].float().log()), SCATTERED[0]),
     "causal": (lambda q, k, v: attention_forward(q[None], k[None], v[None], causal=True)[0], CAUSAL),

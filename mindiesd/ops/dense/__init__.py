@@ -32,5 +32,5 @@ def dense_attention(
     if mask is None:
         return attend(q, k, v)
     if mask.shape[2] == 1:
-        return attend(q, *without_hidden_keys(q, k, v, mask))
+        return attend(*without_hidden_keys(q, k, v, mask))
     return without_leaks(attend, q, k, v, mask, None)

@@ -33,12 +33,14 @@ def has_non_finite(x: Tensor, axes: int | tuple[int, ...] = 3) -> Tensor:
     return ~x.detach().transpose(axis, 2).abs().amax(axes, keepdim=True).isfinite().transpose(axis, 2)
 
 
-def without_hidden_keys(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def without_hidden_keys(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """All that is needed if every query sees the same keys."""
     if mask.shape[1] != 1:
         k, v = with_equal_heads(q, k), with_equal_heads(q, v)
     hidden = ~visible(mask).mT
-    return filled(k, hidden, 0), filled(v, hidden, 0)
+    if trains(q):  # the gradient of a query that sees nothing is 0, whatever it holds
+        q = filled(q, hidden.all(2, keepdim=True), 0)
+    return q, filled(k, hidden, 0), filled(v, hidden, 0)
 
 
 def _finite(x: Tensor) -> Tensor:
