@@ -17,8 +17,8 @@ def is_array(value: Any) -> bool:
 
 
 class _Count:
-    def __init__(self) -> None:
-        self.step = self.block = 0
+    def __init__(self, block: int = 0) -> None:
+        self.step, self.block = 0, block
         self.forms: dict[int, Form] = {}  # of each block's arguments
 
     def expects(self, form: Form) -> bool:
@@ -44,7 +44,9 @@ class Position:
         if self._left is not None and self._left.forms.get(self._left.block) == form:
             self.count, self._left = self._left, None
         else:
-            self.count, self._left = _Count(), self._left or self.count
+            # A new run begins with the first block, which this call cannot be if it has another number of tensors.
+            is_first = len(form) == len(self.count.forms.get(0, form))
+            self.count, self._left = _Count(0 if is_first else self.count.block), self._left or self.count
             self.count.expects(form)
         return False
 

@@ -145,6 +145,17 @@ def test_a_run_whose_batch_changes_and_changes_back_ends_on_time(method):
     assert steps_that_compute(agent, inputs) == steps_that_compute(agent, inputs) == [0, 2, 4]
 
 
+def test_a_change_that_only_a_later_block_sees_keeps_the_blocks_in_step():
+    def run(text, steps, first):
+        calls = ((first + step, block) for step in range(steps) for block in range(2))
+        return [agent.apply(lambda step, *_: step, step, *[torch.ones(2), text][: block + 1]) for step, block in calls]
+
+    agent = CacheAgent(CacheConfig("attention_cache", 2, 4, step_interval=2))
+    run(torch.ones(3), 2, 0)
+    run(torch.ones(5), 4, 10)
+    assert run(torch.ones(5), 4, 20) == [20] * 4 + [22] * 4
+
+
 @METHODS
 def test_a_block_that_raises_ends_its_run(method):
     agent = CacheAgent(CacheConfig(method, 2, 6, step_interval=3))
