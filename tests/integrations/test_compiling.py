@@ -93,7 +93,8 @@ def test_gradients_with_dynamic_shapes_and_checkpointing():
             return torch.utils.checkpoint.checkpoint(self.blocks[0], x, use_reentrant=False, **options)
 
     model = Checkpointed((1,))
-    sparse = sparsify(model, **SMALL)
+    with torch.inference_mode():
+        sparse = sparsify(model, **SMALL)
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
     for count, stance in ((TOKENS, "default"), (200, "fail_on_recompile")):
         x, mask = tokens(count, batch=3).requires_grad_(), (torch.arange(count) < 190)[None]

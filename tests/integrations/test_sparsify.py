@@ -102,16 +102,18 @@ def test_padding_has_no_weight(mask, monkeypatch):
         assert_close(model(q, k, v, mask), wanted)
 
 
-def test_a_mask_that_changes_between_layers():
-    model, mask, x = Toy(), KEYS.clone(), tokens()
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_changes_between_layers(mode):
+    model, x = Toy(), tokens()
 
     @model.blocks[1].register_forward_pre_hook
     def change(*_):
         mask.copy_(KEYS.flip(0))
 
-    dense = model(x, attn_mask=mask)
-    with sparsify(model, 0.0, **SMALL):
-        assert_close(model(x, attn_mask=mask.copy_(KEYS)), dense)
+    with mode():
+        dense = model(x, attn_mask=(mask := KEYS.clone()))
+        with sparsify(model, 0.0, **SMALL):
+            assert_close(model(x, attn_mask=mask.copy_(KEYS)), dense)
 
 
 OTHER_MASK = "a mask that is not key padding"
@@ -151,16 +153,17 @@ def test_what_stays_exact_says_why_and_warns_once(function, reason):
     assert reason in layer.reason and reason in str(sparse.report())
 
 
-def test_cross_attention_to_as_many_tokens():
+@pytest.mark.parametrize("shape", [(2, TOKENS), (TOKENS, 2), (2, 16, 16)], ids=str)
+def test_cross_attention_to_as_many_tokens(shape):
     class Reader(nn.Module):
-        def forward(self, x, context=None):
-            return sdpa(x, *[x if context is None else context] * 2)
+        def forward(self, x, context=None, cond=None):
+            return sdpa(x, *[x if context is None else context.view(x.shape)] * 2)
 
     model, x, context = Reader(), tokens(), tokens(seed=2)
     with sparsify(model, **SMALL):
         assert differ(model(x), sdpa(x, x, x))
         with pytest.warns(UserWarning, match="cross-attention"):
-            assert torch.equal(model(x, context), sdpa(x, context, context))
+            assert torch.equal(model(x, context.view(*shape, -1), tokens(7)), sdpa(x, context, context))
 
 
 def test_a_model_that_never_calls_sdpa_warns():
@@ -264,6 +267,17 @@ def test_a_bad_argument_leaves_the_earlier_settings(bad):
 def test_what_is_no_model():
     with pytest.raises(ParametersInvalid, match="or a pipeline with a transformer or a unet, got str"):
         sparsify("wan")
+    with pytest.raises(ParametersInvalid, match="TorchScript"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it is deprecated
+        sparsify(torch.jit.trace(nn.Identity(), tokens()))
+
+
+def test_a_scheduler_of_learning_rates_makes_no_pipeline():
+    model = nn.ModuleDict({"encoder": Toy((1.0,)), "decoder": Toy((1.0,))})
+    model.scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 1)
+    with sparsify(model, **SMALL) as sparse:
+        model.decoder(model.encoder(tokens()))
+    assert sparse_names(sparse) == ["encoder.blocks.0", "decoder.blocks.0"]
 
 
 def test_a_second_call_replaces_the_first_and_removal_leaves_nothing():

@@ -2,17 +2,21 @@
 
 import concurrent.futures
 import copy
+import functools
 import threading
+from types import SimpleNamespace
 from unittest import mock
 
 import diffusers
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from mindiesd import ParametersInvalid, sparsify
+from mindiesd.utils import ModelExecError
 
 from . import families
-from .expected import SMALL
+from .expected import SMALL, assert_close
 from .toys import Pipeline, Toy, sparse_names, tokens
 
 pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings("error:No attention was sparse")]
@@ -56,6 +60,14 @@ def test_a_cancelled_request_a_late_start_and_a_new_scheduler():
         assert pattern(pipeline(8, begin=4)) == "..SS"
         pipeline.scheduler = diffusers.DDIMScheduler()
         assert pattern(pipeline(3)) == "..S"
+
+
+@pytest.mark.parametrize("passed_on", [lambda x, timestep: (x,), lambda x, timestep: (x, timestep / 1000)])
+def test_a_step_that_nothing_tells_gives_a_warning(passed_on):
+    pipeline = Pipeline(diffusers.DDIMScheduler())
+    pipeline.transformer.register_forward_pre_hook(lambda module, args: passed_on(*args))
+    with sparsify(pipeline, **SMALL), pytest.warns(UserWarning, match="dense_steps has no effect"):
+        pipeline(2)
 
 
 def test_concurrent_requests_with_schedulers_of_their_own():
@@ -113,6 +125,49 @@ def test_a_loop_that_states_its_steps():
         with pytest.raises(ParametersInvalid, match="total"), sparse.step(4, 4):
             pass
     assert pattern(found) == ".SS."
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_model_that_is_entered_by_another_method(compiled):
+    def denoise(x, timestep):
+        return model.blocks[0](x)
+
+    model = Toy((1.0,))
+    if compiled:
+        torch.compiler.reset()
+        denoise = torch.compile(denoise, backend="aot_eager", fullgraph=True)
+    with sparsify(Pipeline(scheduler := flow(), model), **SMALL, dense_steps=1) as sparse:
+        scheduler.set_timesteps(2)
+        found = [is_sparse(denoise, None)]
+        for index in (1, 0):
+            with sparse.step(index):
+                found.append(is_sparse(denoise, None))
+    assert pattern(found) == ".S."
+
+
+@torch.enable_grad()
+def test_checkpointing_repeats_each_call_at_its_own_step_or_refuses():
+    class Boxed(Toy):
+        def forward(self, x, timestep, run):
+            return SimpleNamespace(sample=run(self.blocks[0], x))
+
+    def gradient(outer, inner, timesteps=(900, 500)):
+        x = out = tokens().requires_grad_()
+        with sparsify(model, **SMALL, dense_steps=1):
+            for timestep in timesteps:
+                out = outer(lambda x, timestep: model(x, timestep, inner).sample, out, timestep)
+            out.square().sum().backward()
+        return x.grad
+
+    def plain(function, *args):
+        return function(*args)
+
+    model, again = Boxed((1.0,)), functools.partial(checkpoint, use_reentrant=True)
+    assert_close(gradient(plain, again), gradient(plain, plain))
+    with pytest.warns(UserWarning, match="dense_steps"):
+        assert_close(gradient(again, plain, [900]), gradient(plain, plain, [900]))
+    with pytest.raises(ModelExecError, match="cannot tell the step"):
+        gradient(again, plain)
 
 
 @torch.enable_grad()

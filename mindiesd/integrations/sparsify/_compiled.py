@@ -55,6 +55,10 @@ def _begin_call(
     return write_note(Ticketed.holder_of(ticket).begin((sizes, tensors), timestep, request, trains))
 
 
+def _enter_directly(ticket: Tensor, trains: bool) -> Tensor:
+    return write_note(Call(Ticketed.holder_of(ticket).read_step(None, [], trains)))
+
+
 def _describe_call(family: str, sizes: list[int], tensors: list[Tensor], needs_grid: bool) -> Tensor:
     return write_note(Call(layout=read_layout(family, (sizes, tensors), needs_grid)))
 
@@ -131,6 +135,7 @@ def _attend_backward(
 begin_call, describe_call = _operator("begin_call")(_begin_call), _operator("describe_call")(_describe_call)
 count_dense, attend = _operator("count_dense")(_count_dense), _operator("attend")(_attend)
 attend_backward = _operator("attend_backward")(_attend_backward)
+enter_directly = _operator("enter_directly")(_enter_directly)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -143,7 +148,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (*attend_backward(grad, *saved[:3], ctx.axis, *saved[3:], *ctx.rest), *(None,) * 8)
 
 
-for _writer in (begin_call, describe_call):
+for _writer in (begin_call, enter_directly, describe_call):
     _writer.register_fake(lambda *_: torch.empty(_NOTE_SIZE, dtype=torch.int64, device="cpu"))
 count_dense.register_fake(lambda *_: torch.empty((), device="cpu"))
 attend.register_fake(lambda q, k, v, axis, *_: q.new_empty(q.transpose(axis, -2).shape))

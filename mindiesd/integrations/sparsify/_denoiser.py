@@ -12,10 +12,11 @@ from ..._torch import autograd_engine, current_autograd_node, tree_leaves
 from ...sparse import METHODS
 from ...utils import ModelExecError, ParametersInvalid
 from ._attention import CROSS, Attention
-from ._compiled import write_note
+from ._compiled import enter_directly, write_note
 from ._diffusers import ulysses_ranks, whole_image_ids
 from ._families import FAMILIES, FAMILY_NAMES, Clues, family_of, patch_size_of, read_layout
 from ._forward import Watcher
+from ._intercept import outside_the_compiler
 from ._layer import Call, Layer, Ticketed
 from ._modules import is_cross, joined, likely_layers, matches
 from ._pieces import Piece
@@ -64,6 +65,7 @@ class Denoiser(Ticketed):
         self.clock = Clock(pipeline, any(settings.dense_steps), record is not None and record.timesteps_rise)
         self.local, self.measures = _InCall(), False
         self.traced_note: Tensor | None = None
+        self.latest_step = Step()
         self.observer: Observer | None = None
         self.rehearsed: set[Any] = set()
         self.watchers: list[Watcher] = []
@@ -121,11 +123,26 @@ class Denoiser(Ticketed):
         if self.family == "FLUX":
             clues = clues[0], [whole_image_ids(self.model, ids) for ids in clues[1]]
         layout = read_layout(self.family, clues, self.needs_grid)
-        step = self.clock.read(timestep, request + clues[0], trains)
-        step.is_among(*self.settings.dense_steps)  # which raises if the setting cannot be followed
+        step = self.read_step(timestep, request + clues[0], trains)
         if current_autograd_node() is None:
             self.runs.begin_forward(step)
         return Call(step, layout, {})
+
+    def trains(self) -> bool:
+        return self.model.training and torch.is_grad_enabled()
+
+    def read_step(self, timestep: Tensor | None, request: list[int], trains: bool) -> Step:
+        if current_autograd_node() is None or self.clock.stated() != Step():
+            step = self.latest_step = self.clock.read(timestep, request, trains)
+            step.is_among(*self.settings.dense_steps)  # which raises if the setting cannot be followed
+            return step
+        steps_matter = any(self.settings.dense_steps) or any(len(x.sparsities) > 1 for x in self.layers.values())
+        if steps_matter and self.latest_step.number > 0:
+            raise ModelExecError(
+                "gradient checkpointing runs sparse attention again, which cannot tell the step that it belongs to: "
+                "checkpoint the blocks within the model's forward, or state the step within the checkpointed function"
+            )
+        return self.latest_step
 
     def enter(self, call: Call | None) -> None:
         self.local.call, self.local.note = call, None if call is None else write_note(call)
@@ -134,7 +151,7 @@ class Denoiser(Ticketed):
         call = self.local.call
         if call is not None and torch.is_grad_enabled():
             # Gradient checkpointing runs the layers again, perhaps after other forward calls.
-            for x in tree_leaves(output):
+            for x in tree_leaves([(leaf, getattr(leaf, "__dict__", None)) for leaf in tree_leaves(output)]):
                 if isinstance(x, Tensor) and x.grad_fn is not None:
                     x.register_hook(functools.partial(self._resume, call._replace(cuts=None)))
         self.runs.warn_if_over()
@@ -144,19 +161,22 @@ class Denoiser(Ticketed):
         autograd_engine.queue_callback(functools.partial(self.enter, None))
 
     def current_call(self) -> Call:
-        return self.local.call or self._without_a_call()
+        if self.local.call is not None:
+            return self.local.call
+        self._check_direct_entry()
+        return Call(outside_the_compiler(self.read_step)(None, [], self.trains()))
 
-    def current_note(self) -> Tensor | None:
+    def current_note(self, exports: bool) -> Tensor | None:
         note = self.local.note if self.traced_note is None else self.traced_note
-        if note is None:
-            self._without_a_call()
-        return note
+        if note is not None:
+            return note
+        self._check_direct_entry()
+        return None if exports else enter_directly(self.ticket, self.trains())
 
-    def _without_a_call(self) -> Call:
+    def _check_direct_entry(self) -> None:
         """An unknown model may be entered by any method, because its layers need nothing from `forward`."""
         if self.family is not None:
             raise ModelExecError(
                 "sparse attention reads the text and the grid from the model's arguments: "
                 "call the model, not one of its blocks, and call sparsify again after replacing its forward"
             )
-        return Call(self.clock.stated() if not torch.compiler.is_dynamo_compiling() else Step())

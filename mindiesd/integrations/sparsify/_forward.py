@@ -1,5 +1,6 @@
 """What runs in place of a watched module's `forward`. torch.compile traces it."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 # A module that attends to as many keys as one of these has tokens is cross-attention, even with as many queries.
 _CONTEXTS = ("encoder_hidden_states", "key_value_states", "context", "ctx", "cond", "memory", "text", "kv", "y")
-_TIMESTEPS = ("timestep", "timesteps", "t")
+_TIMESTEPS = ("timestep", "timesteps", "timestep_ratio", "t", "time")
 
 
 def _forward(watcher: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,8 +88,7 @@ def _gather(watcher: Watcher, denoiser: "Denoiser", args: tuple[Any, ...], kwarg
     latents = watcher.first_of(arguments)
     # Caches and guidance change the batch within a generation.
     request = [*latents.shape[1:], latents.element_size()] if isinstance(latents, Tensor) else []
-    trains = watcher.module.training and torch.is_grad_enabled()
-    return (sizes, [x.detach() for x in tensors]), timestep, request, trains
+    return (sizes, [x.detach() for x in tensors]), timestep, request, denoiser.trains()
 
 
 def _as_layer(watcher: Watcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -97,11 +97,11 @@ def _as_layer(watcher: Watcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     ranks, backend = ulysses_ranks(watcher.module), chosen_backend(watcher.module)
     if backend != NATIVE:
         divert_backend(backend)
-    arguments, context_tokens = watcher.arguments(args, kwargs), None
+    arguments, context_tokens = watcher.arguments(args, kwargs), []
     for name in _CONTEXTS:
         context = arguments.get(name)
-        if isinstance(context, Tensor) and context.dim() == 3 and context is not watcher.first_of(arguments):
-            context_tokens = context.shape[1]
+        if isinstance(context, Tensor) and context.dim() > 1 and context is not watcher.first_of(arguments):
+            context_tokens += [context.shape[0], math.prod(context.shape[1:-1])]  # the batch may come second
     output = call_with_undone_effects(Interceptor(watcher.layer, ranks, context_tokens).run, watcher.call, args, kwargs)
     if ranks > 1 and torch.is_grad_enabled():
         if torch.compiler.is_dynamo_compiling():

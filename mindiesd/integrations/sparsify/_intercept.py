@@ -58,10 +58,10 @@ def _frozen(number: int) -> str:
 
 
 class Interceptor(TorchFunctionMode):
-    def __init__(self, layer: Layer, ranks: int, context_tokens: int | None, route: str = SDPA) -> None:
+    def __init__(self, layer: Layer, ranks: int, context_tokens: list[int], route: str = SDPA) -> None:
         super().__init__()
         self.layer, self.ranks, self.route = layer, ranks, route
-        self.context_tokens = context_tokens  # the length of a second sequence among the module's arguments
+        self.context_tokens = context_tokens  # the lengths of other sequences among the module's arguments
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """An enclosing layer's interceptor stands aside meanwhile."""
@@ -90,7 +90,7 @@ class Interceptor(TorchFunctionMode):
                 return self._count(func(*args), attention, "causal attention")
             return self._attend(attention, OURS)
         if func is functional.multi_head_attention_forward:
-            context = None if args[0] is args[1] else args[1].shape[0]
+            context = [] if args[0] is args[1] else [args[1].shape[0]]
             return Interceptor(self.layer, self.ranks, context).run(_multi_head_attention, *args, **kwargs)
         if func is Tensor.unflatten:  # the method calls super(), which torch.compile cannot trace from a mode
             func = torch.unflatten
@@ -102,7 +102,7 @@ class Interceptor(TorchFunctionMode):
             q, k, v = autocast_operands(*attention[:3])
             cast = Attention(q, k, v, *attention[3:])
         reason = cast.obstacle()
-        if reason is None and self.context_tokens is not None and attention.key.shape[-2] == self.context_tokens:
+        if reason is None and any(attention.key.shape[-2] == count for count in self.context_tokens):
             reason = CROSS
         if reason is not None or layer.exclusion is not None:
             return self._count(attention.densely(route), attention, reason or layer.exclusion or "")
@@ -116,7 +116,7 @@ class Interceptor(TorchFunctionMode):
             if not frozen:
                 return attention.densely(route)
         axis = 1 if q.dim() == 4 and q.stride(1) < q.stride(2) else -2
-        note = layer.denoiser.current_note()
+        note = layer.denoiser.current_note(exports=ticket is None)
         out = _compiled.attend(q, k, v, axis, mask, note, ticket, frozen, cast.scale, route, self.ranks)
         return out.transpose(axis, -2)
 

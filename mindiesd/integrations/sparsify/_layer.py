@@ -42,7 +42,8 @@ class Ticketed:
 
     def __init__(self) -> None:
         number = self.number = next(self._numbers)
-        self._holders[number], self.ticket = self, torch.tensor([number], device="cpu")
+        with torch.inference_mode(False):  # a backward pass may save it
+            self._holders[number], self.ticket = self, torch.tensor([number], device="cpu")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -132,7 +133,7 @@ class Layer(Ticketed):
 
     def _cut(self, attention: Attention, call: Call, ranks: int) -> list[Piece] | str:
         mask = attention.attn_mask
-        if mask is None or call.cuts is None or not has_storage(mask):
+        if mask is None or call.cuts is None or not has_storage(mask) or version_of(mask) is None:
             return cut(attention, call.layout, ranks, self.denoiser.settings)
         identity = (mask.device, mask.data_ptr(), mask.dtype, mask.shape, mask.stride(), version_of(mask), ranks)
         if identity not in call.cuts:

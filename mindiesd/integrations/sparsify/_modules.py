@@ -35,12 +35,12 @@ def unwrapped(model: Any) -> Any:
 
 
 def is_pipeline(target: object) -> bool:
-    return not isinstance(target, Module) or (hasattr(target, "scheduler") and bool(_denoisers_in(target)))
+    return not isinstance(target, Module) or has_scheduler(target)
 
 
 def has_scheduler(target: object) -> bool:
     scheduler = getattr(target, "scheduler", None)
-    return is_pipeline(target) and (hasattr(scheduler, "timesteps") or hasattr(scheduler, "set_timesteps"))
+    return (hasattr(scheduler, "timesteps") or hasattr(scheduler, "set_timesteps")) and bool(_denoisers_in(target))
 
 
 def _denoisers_in(pipeline: Any) -> dict[str, Module]:

@@ -48,6 +48,6 @@ class Runs:
             self.warns = False
             cause = "; ".join(reasons) or (
                 "a model that calls neither scaled_dot_product_attention nor attention_forward "
-                '(in transformers, choose attn_implementation="sdpa")'
+                '(in transformers, choose attn_implementation="sdpa"; give MultiheadAttention need_weights=False)'
             )
             warnings.warn(f"No attention was sparse in this run, because of: {cause}", stacklevel=1)

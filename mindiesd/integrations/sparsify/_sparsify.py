@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Any
 
+from torch.jit import ScriptModule
 from torch.nn import Module
 
 from ..._arguments import as_flag, as_share
@@ -24,6 +25,8 @@ from ._wrapping import wrapping_of
 def _parts(target: object) -> Iterator[tuple[str, Module, dict[str, Module]]]:
     """The models with their modules that may attend. One of a known family is a model of its own wherever it is."""
     for name, model in models_in(target).items():
+        if isinstance(model, ScriptModule):
+            raise ParametersInvalid("model is TorchScript, whose attention cannot be reached: pass the original module")
         rest = dict(modules_to_watch(model))
         known = [(own, x) for own, x in model.named_modules() if family_of(x)]
         for own, part in known:
@@ -55,7 +58,8 @@ class Sparsified:
         names = [name for x in self._denoisers for own, layer in x.layers.items() for name in (own, layer.name)]
         for pattern in settings.dense_layers:
             if isinstance(pattern, str) and not any(matches(name, pattern) for name in names):
-                raise ParametersInvalid(f"dense_layers has {pattern!r}, which matches no layer. One is {names[-1:]}")
+                example = f", such as {names[-1]!r}" if names else ""
+                raise ParametersInvalid(f"dense_layers has {pattern!r}, which matches no layer's name{example}")
         if isinstance(sparsity, Plan):
             sparsity.check_fits(self._shapes, {layer.name for layer in self._layers})
             planned = {layer.name: layer.sparsity for layer in sparsity.layers}

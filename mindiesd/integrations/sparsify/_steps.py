@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -71,7 +72,8 @@ def _running_pipeline(given: Any) -> Any:
     return given
 
 
-def _ask(scheduler: Any, timestep: Tensor | None) -> Step:
+def _ask(scheduler: Any, timestep: Tensor | None) -> Step | None:
+    """None if a generation may be under way, but nothing tells its step."""
     schedule = getattr(scheduler, "timesteps", None)
     if schedule is None or not len(schedule):
         return Step()
@@ -80,10 +82,12 @@ def _ask(scheduler: Any, timestep: Tensor | None) -> Step:
         done, calls = 0 if scheduler.step_index is None else scheduler.step_index - begin, len(schedule) - begin
         return Step(done // order, -(-calls // order)) if 0 <= done < calls else Step()
     if timestep is None:
-        return Step()
+        return None
     # DDIM and its kin keep no count, but their timesteps are whole numbers, far enough apart to survive rounding.
-    distances = torch.as_tensor(schedule).to(timestep.device, torch.float32) - timestep.float().max()
-    return Step(int(distances.abs().argmin()), len(schedule))
+    now = timestep.float().max()
+    distance, index = (torch.as_tensor(schedule).to(now) - now).abs().min(0)
+    number = int(torch.where(distance <= 0.01 * now.abs(), index, UNKNOWN))
+    return None if number == UNKNOWN else Step(number, len(schedule))
 
 
 class _Count(PerThread):
@@ -124,7 +128,14 @@ class Clock:
         if trains:
             return Step()
         if self.pipeline is not None:
-            return _ask(_running_pipeline(self.pipeline).scheduler, timestep)
+            asked = _ask(_running_pipeline(self.pipeline).scheduler, timestep)
+            if asked is None and self.must_count:
+                warnings.warn(
+                    "dense_steps has no effect, because the scheduler keeps no count and the model was given none of "
+                    "its timesteps: call the model within `with sparse.step(index, total):`",
+                    stacklevel=1,
+                )
+            return asked or Step()
         if not self.must_count:
             return Step()
         if timestep is None:
