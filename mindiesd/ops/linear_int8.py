@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._arguments import warn_once
-from .._torch import cpu_has_vnni, detect_fake_mode, int_mm
+from .._arguments import call_checked, warn_once
+from .._torch import cpu_has_vnni, int_mm, runs_while_tracing
 from ._registration import register_step
 from .tables import count_blocks, pieces
 
@@ -71,23 +71,31 @@ def _padded(x: Tensor, rows: int) -> Tensor:
     return pad(x, (0, -x.shape[1] % 8, 0, rows)) if rows or x.shape[1] % 8 else x.contiguous()
 
 
-def _with_cublas(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
-    """It needs over 16 rows, and multiples of 8 for the other two sizes."""
+def _at_once(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    """cuBLAS needs over 16 rows, and multiples of 8 for the other two sizes."""
     (values, scale), rows, columns = quantize(x.contiguous()), x.shape[0], weight.shape[0]
-    sums = int_mm(_padded(values, 0 if rows > 16 else 32 - rows), _padded(weight, -columns % 8).T)
+    sums = int_mm(_padded(values, 0 if x.is_cpu or rows > 16 else 32 - rows), _padded(weight, -columns % 8).T)
     return _scaled(sums[:rows, :columns], scale, weight_scale, bias, out)
 
 
 def on_cuda(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-    if detect_fake_mode(x):  # the compiler fuses the temporaries away
-        return _with_cublas(x, weight, weight_scale, bias, None).to(x.dtype)
     out = empty_product(x, weight)
     for rows in pieces(len(x), count_blocks(len(x) * max(weight.shape), _CUDA_ELEMENTS)):
-        _with_cublas(x[rows], weight, weight_scale, bias, out[rows])
+        _at_once(x[rows], weight, weight_scale, bias, out[rows])
     return out
 
 
+@runs_while_tracing
+def _has_int_mm(device_type: str) -> bool:
+    return device_type == "cuda" or (device_type == "cpu" and _cpu_multiplies_int8())
+
+
+def product(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    """torch.compile is shown the parts, so that it can fuse the rounding and the scaling with their neighbours."""
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and _has_int_mm(x.device.type):
+        return _at_once(x, weight, weight_scale, bias, None).to(x.dtype)
+    return call_checked(torch.ops.mindiesd_internal.linear_int8.default, x, weight, weight_scale, bias)
+
+
 register_step("linear_int8", _on_cpu, empty_product)
-# Under the autograd key too, which lets torch.compile see the parts.
-for _key in ("CUDA", "AutogradCUDA"):
-    _library.impl("linear_int8", on_cuda, _key)
+_library.impl("linear_int8", on_cuda, "CUDA")

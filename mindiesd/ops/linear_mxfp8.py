@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from .._arguments import warn_once
+from .._arguments import call_checked, warn_once
 from .._torch import scaled_mm, without_autocast
 from ._registration import register_step
 from .linear_int8 import empty_product
@@ -72,6 +72,10 @@ def _on_cuda(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | Non
         factors = values.view(torch.float8_e4m3fn), weight.contiguous().view(torch.float8_e4m3fn).T
         scales = as_cublas_tiles(scale), as_cublas_tiles(weight_scale)
         return scaled_mm(*factors, *scales, bias=None if bias is None else bias.to(x.dtype), out_dtype=x.dtype)
+
+
+def product(*operands: Tensor | None) -> Tensor:
+    return call_checked(torch.ops.mindiesd_internal.linear_mxfp8.default, *operands)
 
 
 register_step("linear_mxfp8", _by_dequantizing, empty_product)

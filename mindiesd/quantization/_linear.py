@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._arguments import as_tensor, call_checked
+from .._arguments import as_tensor
 from ..ops import linear_int8, linear_mxfp8
 from ..utils import ParametersInvalid
 from ._exact import ExactBuffers
 from .mode import QuantAlgorithm
 
 _INT8 = QuantAlgorithm.W8A8_DYNAMIC.value
-_ops = torch.ops.mindiesd_internal
 
 
 class Weights(NamedTuple):
@@ -24,10 +23,6 @@ class Weights(NamedTuple):
     weight_scale: Tensor
     bias: Tensor | None
     mul_scale: Tensor | None = None  # smoothing: the input's channels are multiplied by it first
-
-
-def _operator(algorithm: str) -> Any:
-    return _ops.linear_int8.default if algorithm == _INT8 else _ops.linear_mxfp8.default
 
 
 def _format(algorithm: str) -> Any:
@@ -42,7 +37,7 @@ def check_runs(name: str, layer: nn.Linear, algorithm: str) -> None:
         )
     values, scale = _format(algorithm).quantize(torch.empty(0, 32, device="cpu"))
     x, values, scale = (t.new_empty(t.shape, device=layer.weight.device) for t in (values.bfloat16(), values, scale))
-    call_checked(_operator(algorithm), x, values, scale, None)
+    _format(algorithm).product(x, values, scale, None)
 
 
 def rounded_weights(layer: nn.Linear, algorithm: str) -> Weights:
@@ -58,7 +53,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None, algorithm: str) -> Tensor:
-        return call_checked(_operator(algorithm), x, weight, weight_scale, bias)
+        return _format(algorithm).product(x, weight, weight_scale, bias)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

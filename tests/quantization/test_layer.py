@@ -162,12 +162,14 @@ def test_the_route_for_cuda_meets_the_rules_of_cublas(rows, inputs, outputs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linear_int8, "int_mm", strict_int_mm)
         patch.setattr(linear_int8, "_CUDA_ELEMENTS", 2048)
+        patch.setattr(torch.Tensor, "is_cpu", False, raising=False)
         y = linear_int8.on_cuda(x, layer.weight, layer.weight_scale, layer.bias)
     assert_rounds_to(y, exact_output(original, INT8, x))
 
 
-def test_the_compiler_sees_the_parts_of_the_route_for_cuda():
-    """It is lent to the CPU, under the same kind of key."""
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_the_compiler_sees_the_parts_if_the_product_is_fast(has_vnni, monkeypatch):
+    monkeypatch.setattr(linear_int8, "_cpu_multiplies_int8", lambda: has_vnni)
     layer, targets = quantized_copy(float_layer(), INT8), []
 
     def record(graph, inputs):
@@ -176,11 +178,9 @@ def test_the_compiler_sees_the_parts_of_the_route_for_cuda():
 
     torch.compiler.reset()
     compiled = torch.compile(layer, backend=aot_autograd(fw_compiler=record), fullgraph=True, dynamic=True)
-    with torch.library._scoped_library("mindiesd_internal", "IMPL") as library:
-        library.impl("linear_int8", linear_int8.on_cuda, "AutogradCPU")
-        for rows in (40, 57):
-            assert_rounds_to(compiled(tokens(rows, 72)), exact_output(float_layer(), INT8, tokens(rows, 72)))
-    assert targets.count(torch.ops.aten._int_mm.default) == 1
+    for rows in (40, 7):
+        assert_rounds_to(compiled(tokens(rows, 72)), exact_output(float_layer(), INT8, tokens(rows, 72)))
+    assert targets.count(torch.ops.aten._int_mm.default) == has_vnni
 
 
 def test_the_benchmark_times_it_beside_float_layers():
