@@ -5,11 +5,14 @@ import torch
 
 from mindiesd._native.loader import native
 from mindiesd.testing import FUSED_LAYERS
-from mindiesd.testing.accuracy import judge
-from mindiesd.testing.attention import RAINFUSION
+from mindiesd.testing.accuracy import assert_accurate, judge
+from mindiesd.testing.attention import CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
+from mindiesd.testing.steps import STEPS, in_float64
 
 from ..helpers import DTYPES, check_against_reference
+from ..ops.test_gradients import gradients
+from ..ops.test_steps import check_step
 from ..sparse import test_clustered
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
 
@@ -33,6 +36,23 @@ def test_every_sample(record, dtype, monkeypatch):
         for name in native.facts.instruction_sets():
             monkeypatch.setenv("MINDIESD_CPU_ISA", name)
             assert judge(computed, arguments, "cpu").passes, (sample.name, name)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", ["small_blocks", "odd_query_block", "head_size_256", "one_token", "negative_scale"])
+def test_gradients(case, dtype, monkeypatch):
+    arguments = CASES[case].with_tables(dtype)
+    exact = gradients(lambda a: RAINFUSION.reference(a, torch.float64), in_float64(arguments), ())
+    plain = gradients(lambda a: RAINFUSION.reference(a, dtype), arguments, ())
+    for name in native.facts.instruction_sets():
+        monkeypatch.setenv("MINDIESD_CPU_ISA", name)
+        for found in zip(gradients(lambda a: rainfusion(**a), arguments, ()), exact, plain, strict=True):
+            assert_accurate(*found)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_means_gradients(instruction_set, dtype):
+    check_step(next(step for step in STEPS if step.name == "means_backward"), "cpu", dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -68,14 +88,22 @@ def test_an_unknown_instruction_set_lists_the_known_ones(monkeypatch):
         rainfusion(**AttentionCase().with_tables(torch.float32))
 
 
-def test_the_thread_count_changes_nothing():
-    arguments = AttentionCase((2500, 2500), (300, 300), heads=6, kv_heads=3).with_tables(torch.float32)
+@pytest.mark.parametrize(
+    "case",
+    [AttentionCase((2500, 2500), (300, 300), heads=6, kv_heads=3), AttentionCase((700,), (900,), 2, 1, block=(32, 16))],
+    ids=["many_heads", "one_key_head"],
+)
+def test_the_thread_count_changes_nothing(case):
+    def results():
+        return *rainfusion(**arguments), *gradients(lambda a: rainfusion(**a), arguments, ())
+
+    arguments = case.with_tables(torch.float32)
     check_against_reference(RAINFUSION, arguments, "cpu")
-    threads, expected = torch.get_num_threads(), rainfusion(**arguments)
+    threads, expected = torch.get_num_threads(), results()
     try:
         for count in (1, 5):
             torch.set_num_threads(count)
-            torch.testing.assert_close(rainfusion(**arguments), expected, rtol=0, atol=0)
+            torch.testing.assert_close(results(), expected, rtol=0, atol=0)
     finally:
         torch.set_num_threads(threads)
 

@@ -19,6 +19,7 @@ from ..helpers import DTYPES, ROOT, check_against_reference, run
 
 AVX512 = ["-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"]
 SHAPES = [(130, 261, 128, None), (5, 1, 1, None), (33, 129, 255, -0.1), (64, 7, 42, 0.0), (17, 300, 64, 1e6)]
+BACKWARD_SHAPES = [(130, 131, 16, None), (5, 1, 1, None), (33, 19, 255, -0.1), (17, 7, 42, 500.0)]
 
 
 def run_harness(command, settings, *inputs):
@@ -42,6 +43,23 @@ def check_attention(command, dtype):
         check_against_reference(RAINFUSION, case.with_tables(dtype), "cpu", call)
 
 
+def check_backward(command, dtype):
+    for queries, keys, size, scale in BACKWARD_SHAPES:
+        case = AttentionCase((queries,), (keys,), heads=1, kv_heads=1, head_size=size, density=1, scale=scale)
+        arguments, draw = case.with_tables(dtype), Draw(dtype)
+        qkv = [arguments[name] for name in ("query", "key", "value")]
+        grad_lse, grad_out = draw(queries, 1, dtype=torch.float32), draw(queries, 1, size).flip(0)
+        settings = ("backward", DTYPES.index(dtype), queries, keys, size, arguments["scale"])
+        ours = run_harness(command, settings, *qkv, grad_lse, grad_out).view(dtype).view(-1, 1, size)
+        references = []
+        for precision in (torch.float64, dtype):
+            leaves = [x.to(precision, copy=True).requires_grad_() for x in qkv]
+            given = arguments | dict(zip(("query", "key", "value"), leaves, strict=True))
+            references.append(torch.autograd.grad(RAINFUSION.reference(given, precision), leaves, (grad_out, grad_lse)))
+        for found in zip(ours.split([queries, keys, keys]), *references, strict=True):
+            assert_accurate(*found)
+
+
 def check_layers(command, dtype):
     for width, mode in itertools.product((6, 128, 302), (0, 1)):
         x, table = Draw(dtype)(5, width), Draw(torch.float32)(width)
@@ -55,6 +73,7 @@ def check_layers(command, dtype):
 def check_harness(*command):
     for dtype in DTYPES:
         check_attention(command, dtype)
+        check_backward(command, dtype)
         check_layers(command, dtype)
 
 

@@ -32,7 +32,7 @@ class FlashBackward {
 
   // The terms of one panel of queries.
   struct Panel {
-    Vec top[kVecs], offset[kVecs], mean[kVecs], grad_lse[kVecs], share[kVecs];
+    Vec top[kVecs], offset[kVecs], slack[kVecs], mean[kVecs], grad_lse[kVecs], share[kVecs];
     Bits is_real[kVecs];
   };
 
@@ -82,8 +82,9 @@ class FlashBackward {
     for (int q = 0; q < tile.queries; ++q) {
       const float lse = *row_of<float>(tile.lse, q), top = lse / scale;
       const float offset = static_cast<float>(double{top} * scale - lse) * kLog2E;
-      tile.terms[q] = {
-          .top = top, .offset = offset, .mean = 0, .grad_lse = *row_of<float>(tile.grad_lse, q), .share = 0};
+      // A weight within the log-sum-exp's rounding of 1 is 1, as that of a lone key must be.
+      const float slack = is_trusted(lse) ? -0x1.1p-24f * kLog2E * __builtin_fabsf(lse) : 0;
+      tile.terms[q] = {top, offset, slack, /*mean=*/0, *row_of<float>(tile.grad_lse, q), /*share=*/0};
       all_trusted &= is_trusted(lse);
     }
     __builtin_memset(tile.sums, 0, tile.queries * padded_dim(tile.head_dim) * sizeof(float));
@@ -141,6 +142,7 @@ class FlashBackward {
       const int v = q % kWidth / kLanes, lane = q % kLanes;
       panel.top[v][lane] = terms.top;
       panel.offset[v][lane] = terms.offset;
+      panel.slack[v][lane] = terms.slack;
       panel.mean[v][lane] = terms.mean;
       panel.grad_lse[v][lane] = terms.grad_lse;
       panel.share[v][lane] = terms.share;
@@ -169,7 +171,7 @@ class FlashBackward {
         const auto real = [&](Vec x) { return cast_bits<Vec>(cast_bits<Bits>(x) & panel.is_real[v]); };
         const int i = key * kVecs + v;
         const Vec power = (scratch.weights[i] - panel.top[v]) * to_log2 + panel.offset[v];
-        scratch.weights[i] = weights[v] = real(exp2_nonpositive(power > 0 ? Vec{} : power));
+        scratch.weights[i] = weights[v] = real(exp2_nonpositive(power > panel.slack[v] ? Vec{} : power));
         scratch.grad_scores[i] = grads[v] =
             real((scratch.grad_scores[i] - panel.mean[v] + panel.grad_lse[v]) * weights[v]);
       }

@@ -56,6 +56,7 @@ struct AttentionKernel {
 // What the backward pass knows of one query.
 struct QueryTerms {
   float top, offset;  // a score's weight is 2 ^ ((score - top) * scale * log2(e) + offset)
+  float slack;        // an exponent above this is taken for 0
   float mean;         // of its weights' gradients
   float grad_lse;
   float share;  // the sum of the weights that it gave to keys with a bias
