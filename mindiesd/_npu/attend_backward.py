@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from .._native.loader import native
 from .._torch import without_autocast
-from ..ops.attend_backward import attend_backward as composed
 from ..ops.tables import Blocking, BlockTables
+from .composed_backward import composed_backward
 from .flash import chip_name
 
 _HEAD_SIZE = _BLOCK = 128
@@ -54,13 +54,12 @@ def attend_backward(
     has_means: bool = False,
 ) -> tuple[Tensor, ...]:
     """The forward pass left `lse` NaN unless it was asked for or had means."""
-    blocking = Blocking(query, key, block_shape, q_lens, kv_lens)
+    tables, blocking = BlockTables(blocks, counts), Blocking(query, key, block_shape, q_lens, kv_lens)
     if not _fits(blocking):
-        tensors = grad_out, grad_lse, query, key, value, out, lse, blocks, counts
         with without_autocast():
-            return composed(*tensors, block_shape, q_lens, kv_lens, scale, asked_for_lse, has_means)
+            return composed_backward(grad_out, grad_lse, value, out, lse, tables, blocking, scale, has_means)
 
-    mask, lengths = BlockTables(blocks, counts).mask(blocking), (_lengths(query, q_lens), _lengths(key, kv_lens))
+    mask, lengths = tables.mask(blocking), (_lengths(query, q_lens), _lengths(key, kv_lens))
     size, kv_heads, layout = query.shape[-1], key.shape[1], "TND" if query.dim() == 3 else "BNSD"
     if not (asked_for_lse or has_means):
         with without_autocast():

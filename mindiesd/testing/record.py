@@ -54,7 +54,7 @@ class Implementation(NamedTuple):
     gradient: str
 
 
-ATTENTION_KERNELS = Implementation("SIMD, AMX", "Hopper, Triton", "tiled")
+ATTENTION_KERNELS = Implementation("SIMD, AMX", "Hopper, Triton", "SIMD, Triton")
 ROW_KERNELS = Implementation("SIMD", "Triton", "recomputed")
 COMPOSED = Implementation("ATen", "ATen", "autograd")
 
