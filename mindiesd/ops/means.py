@@ -37,6 +37,13 @@ def group_sizes(tokens: int, block: int, device: torch.device, group: int = GROU
     return ((tokens - groups // per_block * block).clamp(max=block) - groups % per_block * group).clamp(max=group)
 
 
+def locate_tokens(tokens: int, block: int, group: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each token's group, and its place there."""
+    positions = torch.arange(tokens, dtype=torch.int32, device=device)
+    offsets = positions % block
+    return positions // block * count_blocks(block, group) + offsets // group, offsets % group
+
+
 def sums_of(x: Tensor, size: int) -> Tensor:
     """In float32, of stretches along the last axis but one. The last may be short."""
     count = x.shape[-2] // size
@@ -72,8 +79,7 @@ def empty_pools(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Ten
 def _share_out(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
     """The spread only chooses blocks, so it is a constant."""
     tokens, device, block, group = a["key"].shape[2], a["key"].device, a["block"], a["group"]
-    positions = torch.arange(tokens, dtype=torch.int32, device=device)
-    groups = positions // block * count_blocks(block, group) + positions % block // group
+    groups, _ = locate_tokens(tokens, block, group, device)
     sizes = group_sizes(tokens, block, device, group)[:, None]
     return {name: (grad / sizes).index_select(2, groups) for name, grad in zip(("key", "value"), grads, strict=False)}
 

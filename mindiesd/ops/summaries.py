@@ -6,15 +6,16 @@ that is small, and level off once one key outweighs the others.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
-from ._gradients import by_recomputation
 from ._registration import register_step
 from .groups import by_heads, group_members, grouped
-from .means import count_groups
+from .means import count_groups, locate_tokens
 from .tables import count_blocks, pieces
 
 # For normal scores of small variance, theory says 4 and 4. A gain of 3 gave less error on a video encoder.
@@ -29,8 +30,8 @@ def _summarise(
     keys, values, weights = grouped(key, positions), grouped(value, positions), weights[:, None]
     key_means, value_means, sizes = weights @ keys, weights @ values, (weights > 0).sum(2)
     offsets = (keys - key_means).flatten(-3, -2)
-    squares = torch.linalg.vecdot(offsets @ moment, offsets).unflatten(-1, positions.shape)
-    variance = torch.linalg.vecdot(squares, weights[:, 0]).clamp(min=0)
+    squares = vecdot(offsets @ moment, offsets).unflatten(-1, positions.shape)
+    variance = vecdot(squares, weights[:, 0]).clamp(min=0)
     root = (1 + variance / VARIANCE_UNIT).sqrt()
     shares = ((weights[:, 0] > 0) & (positions < free_keys)).float() / (root[..., None] * free_keys)
     slope = offsets.mT @ ((values - value_means) * shares[..., None]).flatten(-3, -2)
@@ -61,14 +62,6 @@ def summarise_groups(
     return tuple(by_heads(functools.partial(_summarise_heads, *members, free_keys, scale), key, value, metric))
 
 
-def _formula(
-    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
-) -> tuple[Tensor, ...]:
-    members = group_members(key.shape[2], block, group, key.device)
-    *of_groups, slope = _summarise(key, value, metric * scale**2, *members, free_keys)
-    return *of_groups, slope * scale
-
-
 def empty_summaries(
     key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, *_: Any
 ) -> tuple[Tensor, ...]:
@@ -81,4 +74,41 @@ def empty_summaries(
     return *means, *numbers, metric.new_empty(batch, heads, size, size)
 
 
-register_step("summarise_groups", summarise_groups, empty_summaries, by_recomputation(_formula))
+def _offsets(x: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
+    members = grouped(x, positions)
+    return members.sub_(weights[:, None] @ members)
+
+
+def _times(offsets: Tensor, square: Tensor) -> Tensor:
+    return (offsets.flatten(2, 3) @ square).view_as(offsets)
+
+
+def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    """By hand, because autograd through the formula takes longer than the gradient of the kept blocks."""
+    key, metric, free_keys, scale = a["key"], a["metric"], a["free_keys"], a["scale"]
+    grad_key_means, grad_value_means, grad_bias, grad_variance, grad_slope = grads
+    layout = key.shape[2], a["block"], a["group"], key.device
+    (positions, weights), (groups, places) = group_members(*layout), locate_tokens(*layout)
+
+    def of_tokens(grad_offsets: Tensor, grad_means: Tensor) -> Tensor:
+        shared = (grad_means - grad_offsets.sum(3)) * weights[:, :1]
+        members = (grad_offsets + shared[:, :, :, None]).to(key.dtype)
+        return members.flatten(2, 3).index_select(2, groups * positions.shape[1] + places)
+
+    offsets, grad_slope = _offsets(key, positions, weights), grad_slope * (scale / free_keys)
+    through_squares = _times(offsets, (metric + metric.mT) * scale**2)
+    through_slope = _times(_offsets(a["value"], positions, weights), grad_slope.mT)
+    variance = vecdot(vecdot(offsets, through_squares), weights) / 2
+    root = (1 + variance.clamp(min=0) / VARIANCE_UNIT).sqrt()
+    shares = ((weights > 0) & (positions < free_keys)).float() / root[..., None]
+    grad_root = BIAS_GAIN * grad_bias - vecdot(vecdot(offsets, through_slope), shares) / root
+    grad_variance = (grad_variance + grad_root / (2 * VARIANCE_UNIT * root)).masked_fill(variance < 0, 0)
+    grad_squares, shares = (grad_variance[..., None] * weights)[..., None], shares[..., None]
+    return {
+        "key": of_tokens(torch.addcmul(through_slope * shares, through_squares, grad_squares), grad_key_means),
+        "value": of_tokens(_times(offsets, grad_slope) * shares, grad_value_means),
+        "metric": (offsets * grad_squares).flatten(2, 3).mT @ offsets.flatten(2, 3) * scale**2,
+    }
+
+
+register_step("summarise_groups", summarise_groups, empty_summaries, _backward)
