@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--synthetic", action="store_true", help="use random fields, which needs no network")
     parser.add_argument("--picture", type=Path, default=Path("build/selected_blocks.png"))
     options = parser.parse_args()
+    sys.modules["torchao"] = None  # type: ignore[assignment]  # or transformers imports it, with many warnings
     try:
         image = None if options.synthetic else photograph("astronaut")
         layers = synthetic_layers() if image is None else real_layers(image)
