@@ -221,7 +221,7 @@ def compare(
             found.append(((ending.step, collectives, len(pairs)), ending, False))
         report.rtol = max(report.rtol, judge.rtol)
         report.largest_accepted = max(report.largest_accepted, judge.largest_accepted)
-    if not report.compared and all(difference.kind == "end" for _, difference, _ in found):
+    if not report.compared and not found:
         raise UnreadableDump(f"nothing to compare: {a} and {b} have no call in common")
     found.sort(key=lambda item: item[0])
     report.differences = [difference for _, difference, _ in found]

@@ -211,6 +211,8 @@ def read(directory: Path) -> dict[int, Run]:
     try:
         files = {path: re.fullmatch(r"rank(\d+)", path.parent.name) for path in directory.glob(f"rank*/{_CALLS}")}
         runs = {int(match[1]): _read_run(path) for path, match in files.items() if match}
+        if runs and not any(path.stat().st_size for path in files):
+            raise UnreadableDump(f"nothing to compare: the files of {directory} are empty")
     except OSError as error:
         raise UnreadableDump(str(error)) from None
     if not runs:

@@ -264,6 +264,13 @@ def test_an_unreadable_dump_is_refused(old, new, message, other):
     assert_refused(command(VERSION_1, other), message)
 
 
+def test_a_crash_before_the_first_call_is_a_difference(good, other):
+    with pytest.raises(MemoryError), probe.record(network(), other):
+        raise MemoryError
+    (difference,) = compare(good, other)["differences"]
+    assert "B was cut short (it raised MemoryError)" in difference["problems"][0]
+
+
 def test_nothing_to_compare_is_not_agreement(good, other, tmp_path):
     assert_refused(command(good, other), "is not a dump")
     with probe.record(network(), other):
