@@ -162,17 +162,20 @@ def _whole(record: Any, name: str, least: float = 0) -> int:
     return int(value)
 
 
-def _read_steps(record: Any) -> Steps:
-    return (
-        _number(record, "share", most=1) if isinstance(record, dict) and "share" in record else _whole(record, "count")
-    )
+def _read_steps(records: list[Any]) -> list[Steps]:
+    if len(records) != 2 or not all(isinstance(x, dict) and list(x) in (["share"], ["count"]) for x in records):
+        example = json.dumps([{"share": 0.2}, {"count": 0}])
+        raise ValueError(f"'dense_steps' must give the first and the last, as in {example}, got {records!r:.80}")
+    return [_number(x, "share", most=1) if "share" in x else _whole(x, "count") for x in records]
 
 
 def _read_layer(record: Any) -> LayerPlan:
-    name, parts = _field(record, "name", str, "text"), _field(record, "sparsity", list, "a list")
+    name, parts = _field(record, "name", str, "text"), _field(record, "sparsity", list, "a list, such as [0.8]")
     label = f"the sparsity of {name}"
     if not parts:
         raise ValueError(f"{label} is empty")
+    if "dense" in parts:  # as the plan prints
+        raise ValueError(f"{label} must say null for dense")
     sparsity = tuple(None if part is None else _number({label: part}, label, most=1) for part in parts)
     return LayerPlan(name, sparsity, _number(record, "error"))
 
@@ -186,7 +189,7 @@ def _read_plan(fields: dict[str, Any]) -> Plan:
         block_size=_whole(fields, "block_size"),
         min_tokens=_whole(fields, "min_tokens"),
         dense_layers=[x if isinstance(x, str) else _whole({"dense_layers": x}, "dense_layers", -1e9) for x in dense],
-        dense_steps=[_read_steps(x) for x in steps],
+        dense_steps=_read_steps(steps),
     )
     shapes = tuple(
         ModelShape(
