@@ -6,8 +6,11 @@ OBJECTS := $(abspath $(VENV))/objects
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 OTHER_ARCH := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
-SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
+SANITIZED := bad_entries or TestBackward or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
   or (test_compensation and ragged_grid) or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
+# The ends of the range in mindiesd/_cuda/support.py. Wheels for aarch64 begin with 3.5.
+TRITON_oldest := $(if $(filter x86_64,$(shell uname -m)),3.3.0,3.5.0)
+TRITON_newest := 3.9.0
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without CANN, torch_npu would break `import torch`.
@@ -17,12 +20,16 @@ unexport PYTHONDONTWRITEBYTECODE
 # Huge pages spare the compilers and the tests most of their page faults.
 test: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
-.PHONY: test test-device sanitize-cuda lint format demo install cross-tools
+.PHONY: test test-kernels test-device sanitize-cuda lint format demo install tritons cross-tools
 
 test:
-	$(MAKE) --no-print-directory --jobs 3 install lint cross-tools
+	$(MAKE) --no-print-directory --jobs 3 install lint tritons cross-tools
 	PATH="$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
 	  $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+# `make test` samples these: every GPU target, head size and dtype, and every case of the backward pass.
+test-kernels:
+	TEST_EVERY_KERNEL=1 $(MAKE) --no-print-directory test ARGS="tests/cuda $(ARGS)"
 
 # For a machine with a GPU or an NPU. It uses the torch that $(PYTHON) already has, and needs no network.
 test-device:
@@ -59,6 +66,13 @@ $(VENV)/install.done: $(VENV)/requirements.done pyproject.toml setup.py $(NATIVE
 	rm -rf $(OBJECTS) && mkdir $(OBJECTS)
 	MINDIESD_WERROR=1 CMAKE_CXX_COMPILER_LAUNCHER="$(BIN)/python;-IS;$(CURDIR)/tests/native/quick_compiler.py;record;$(OBJECTS)" \
 	  $(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+tritons: $(foreach end,oldest newest,$(VENV)/triton-$(end)/$(TRITON_$(end)).done)
+
+$(VENV)/triton-%.done: | $(VENV)/requirements.done
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(@D) triton==$(basename $(@F))
 	touch $@
 
 # The tests run the other architecture's CPU kernels under qemu.

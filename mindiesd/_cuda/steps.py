@@ -10,8 +10,8 @@ from ..ops import best_blocks as plain_selection
 from ..ops import clusters as plain_clusters
 from ..ops import reorder as plain_order
 from ..ops import summaries as plain_summaries
-from ..ops.means import empty_pools
-from ..ops.tables import count_blocks, pieces
+from ..ops.means import Means, empty_pools
+from ..ops.tables import Blocking, BlockTables, count_blocks, pieces
 
 _PAIRS_PER_PIECE = 2**18
 _MOST_CHANNELS = 128  # the clustering kernels hold a square of the head size on the chip
@@ -71,6 +71,17 @@ def merge_means(*arguments: Any) -> None:
     means.merge_means(*arguments)
 
 
+def means_backward(*arguments: Any) -> list[Tensor]:
+    from .kernels.means_backward import differentiate_means
+
+    grad_out, grad_lse, out, lse, query, key, blocks, counts, *means, block, group, scale = arguments
+    if not (query.numel() and key.numel()):
+        return [x.new_zeros(x.shape) for x in (query, *means) if x is not None]
+    kept = BlockTables(blocks, counts).mask(Blocking(query, key, (block, block)))
+    with without_autocast():
+        return differentiate_means(grad_out, grad_lse, out, lse, query, kept, Means(*means), block, group, scale)
+
+
 def cluster_tokens(x: Tensor, *arguments: Any) -> Tensor:
     from .kernels import clusters
 
@@ -85,5 +96,14 @@ def summarise_groups(key: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         return (summaries if key.shape[3] <= _MOST_CHANNELS else plain_summaries).summarise_groups(key, *arguments)
 
 
-for _step in (reorder, reorder_and_pool, best_blocks, pool_groups, merge_means, cluster_tokens, summarise_groups):
+for _step in (
+    reorder,
+    reorder_and_pool,
+    best_blocks,
+    pool_groups,
+    merge_means,
+    means_backward,
+    cluster_tokens,
+    summarise_groups,
+):
     _library.impl(_step.__name__, _step, "CUDA")

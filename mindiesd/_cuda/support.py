@@ -2,15 +2,13 @@
 
 import functools
 import importlib.util
+import os
 
 import torch
 from packaging.version import Version
 
-from ..utils.log import logger
-
 OLDEST_TRITON, NEWEST_TRITON = (3, 3), (3, 9)  # the Makefile installs both for the tests
-TRITON_RANGE = "{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
-VOLTA, AMPERE = 70, 80
+ALLOW_NEWER = "MINDIESD_ALLOW_NEWER_TRITON"
 
 
 @functools.cache
@@ -39,30 +37,27 @@ def capability(device: torch.device) -> int | None:
     return int(name[3:]) if name.startswith("sm_") else None
 
 
+def is_tested_triton() -> bool:
+    return OLDEST_TRITON <= (triton_version() or ()) <= NEWEST_TRITON
+
+
 def triton_problem() -> str | None:
     if not (version := triton_version()):
         return "Triton is not installed"
+    found = "it needs Triton {}.{} to {}.{}, and this is {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON, *version)
     if version < OLDEST_TRITON:
-        return "Triton {}.{} is too old: the kernels need Triton {}".format(*version, TRITON_RANGE)
+        return found
+    if version > NEWEST_TRITON and os.environ.get(ALLOW_NEWER) != "1":
+        return f"{found}. To try it anyway, set {ALLOW_NEWER}=1 and run `mindiesd check --device cuda`"
     return None
 
 
-def triton_doubt() -> str | None:
-    """A newer Triton comes with a newer torch and usually works, so it is refused only once it has failed."""
-    if (version := triton_version()) and version > NEWEST_TRITON:
-        return "Triton {}.{} is newer than those tested, {}".format(*version, TRITON_RANGE)
+def gpu_problem(device: torch.device) -> str | None:
+    if (number := capability(device)) and number < 80:
+        return f"it needs an Ampere GPU (sm_80) or later, and this GPU is sm_{number}"
     return None
 
 
-def gpu_problem(device: torch.device, oldest: int = AMPERE) -> str | None:
-    if (number := capability(device)) and number < oldest:
-        family = "an Ampere" if oldest == AMPERE else "a Volta"
-        return f"it needs {family} GPU (sm_{oldest}) or later, and this GPU is sm_{number}"
-    return None
-
-
-def require_triton() -> None:
-    if problem := triton_problem():
+def refuse(problem: str | None) -> None:
+    if problem:
         raise RuntimeError(f"mindiesd cannot run this on the GPU: {problem}")
-    if doubt := triton_doubt():
-        logger.warning("%s. Run `mindiesd check --device cuda` to see whether the kernels are right with it.", doubt)

@@ -1,13 +1,17 @@
 """Checks of the backward kernels, for the interpreter and for a GPU."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
+from mindiesd.ops.attend import attend
+from mindiesd.ops.means import GROUP, Means
+from mindiesd.ops.tables import BlockTables
 from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
-from mindiesd.testing.record import find_operator, to_device
+from mindiesd.testing.record import Draw, find_operator, to_device
 from mindiesd.testing.steps import in_float64
 
 from ..ops.test_gradients import gradients
@@ -104,3 +108,64 @@ def check_huge_scores_beside_means(device):
     settings = (None, None, [128, 128], None, None, arguments["scale_value"], False)
     alone, beside = (torch.ops.mindiesd_internal.attend_backward(*tensors, *settings, means) for means in (False, True))
     torch.testing.assert_close(beside, alone)
+
+
+class MeansCase(NamedTuple):
+    queries: int
+    keys: int
+    block: int
+    size: int = 16
+    batch: int = 1
+    heads: tuple = (1, 1)
+    scale: float = 0.2
+    has_slope: bool = True
+
+
+MEANS_CASES = {
+    "grouped_heads_in_a_batch": MeansCase(50, 100, 45, 40, batch=2, heads=(4, 2)),
+    "more_groups_than_a_tile": MeansCase(20, 480, 7, scale=-0.3, has_slope=False),
+    "more_queries_than_all_parts_take_at_once": MeansCase(300, 140, 128),
+    "wide_heads": MeansCase(40, 70, 32, 256, scale=0.05),
+    "one_huge_block": MeansCase(40, 70, 2**62),
+}
+
+
+def check_means(name, dtype, device):
+    """The gradients of the operands and of every part of the means, through both results."""
+    case, draw = MEANS_CASES[name], Draw(dtype)
+    (heads, key_heads), q_blocks, k_blocks = case.heads, torch.arange(case.queries), torch.arange(case.keys)
+    q_blocks, g_blocks, k_blocks = (
+        x // case.block for x in (q_blocks, k_blocks[k_blocks % case.block % GROUP == 0], k_blocks)
+    )
+    kept = draw(case.batch, heads, int(q_blocks[-1]) + 1, int(k_blocks[-1]) + 1) > 0.5
+    kept[..., 0] = True
+    shared = (case.batch, key_heads)
+    arguments = {
+        "query": draw(case.batch, case.queries, heads, case.size).transpose(1, 2),
+        **{name: draw(*shared, case.keys, case.size) for name in ("key", "value")},
+        **{name: draw(*shared, case.size, len(g_blocks)).mT for name in ("keys", "values")},
+        "bias": draw(*shared, len(g_blocks), dtype=torch.float32) + 2,
+    }
+    if case.has_slope:
+        arguments["slope"] = (draw(*shared, case.size, case.size) / 8).float()
+
+    def ours(a):
+        means, tables = Means(*map(a.get, Means._fields)), BlockTables(kept.to(device))
+        settings = {"block": case.block, "scale": case.scale, "wants_lse": True}
+        return attend(a["query"], a["key"], a["value"], tables, means=means, **settings)
+
+    def formula(a):
+        q, rows = a["query"], kept[:, :, q_blocks]
+        a = {name: x.repeat_interleave(heads // key_heads, 1) for name, x in a.items()}
+        exact = (q @ a["key"].mT * case.scale).masked_fill(~rows[..., k_blocks], -torch.inf)
+        rest = (q @ a["keys"].mT * case.scale + a["bias"][:, :, None]).masked_fill(rows[..., g_blocks], -torch.inf)
+        scores = torch.cat([exact, rest], 3)
+        weights = scores.softmax(3).to(q.dtype)
+        out = weights @ torch.cat([a["value"], a["values"]], 2)
+        if case.has_slope:
+            out = out + weights[..., case.keys :].sum(3, keepdim=True) * (q @ a["slope"].to(q.dtype))
+        return out, scores.logsumexp(3)
+
+    expected = (gradients(formula, given, ()) for given in (in_float64(arguments), arguments))
+    for results in zip(gradients(ours, to_device(arguments, device), ()), *expected, strict=True):
+        assert_accurate(*results, dtype)

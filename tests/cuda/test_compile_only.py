@@ -1,85 +1,96 @@
-"""The GPU kernels compile for the architectures we claim, with or without a GPU."""
+"""The GPU kernels compile for the architectures and the versions of Triton that we claim, with or without a GPU."""
 
+import itertools
+import os
+import platform
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from mindiesd._cuda import steps as cuda_steps
 from mindiesd._cuda import support
 from mindiesd._native.builder import find_nvcc
-from mindiesd.testing.attention_case import AttentionCase
 
-from ..helpers import ROOT, run
-from .test_interpreted import as_on_cuda
+from ..helpers import ROOT, run, run_python
+from . import EXHAUSTIVE, workloads
+from .imagined_gpu import SHARED_MEMORY, launches_on
+from .test_support import check_a_remembered_launch_equals_tritons_own
 
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 have less than sm_80, and use its tiles
-
-
-both = pytest.mark.parametrize("compiled", [80, 90], indirect=True)
-
-
-@pytest.fixture
-def compiled(request, monkeypatch):
-    """Turns each launch into a compilation, and collects the results."""
-    target, kernels = GPUTarget("cuda", request.param, 32), []
-    backend = make_backend(target)
-
-    def compile_instead(kernel, *args, grid, warmup, **options):
-        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **options)
-        parsed, *source = kernel._pack_args(backend, options, *bound)
-        kernels.append(triton.compile(ASTSource(kernel, *source), target, parsed.__dict__))
-        assert kernels[-1].metadata.shared <= SHARED_MEMORY[request.param]
-
-    monkeypatch.setattr(JITFunction, "run", compile_instead)
-    monkeypatch.setattr(support, "architecture", lambda device: f"sm_{request.param}")
-    monkeypatch.setenv("MINDIESD_CUDA_KERNEL", "triton")
-    return kernels
-
-
-# The largest heads have the same tiles on both, and sm_80 has less shared memory.
-HEADS = [(80, torch.bfloat16, 128), (90, torch.bfloat16, 128), (80, torch.float32, 256)]
-
-
-@pytest.mark.parametrize(
-    ("compiled", "dtype", "size"), [*HEADS, (90, torch.float16, 256)], ids=str, indirect=["compiled"]
-)
-def test_triton_attention(dtype, size, compiled):
-    as_on_cuda("mindiesd::rainfusionattention")(**AttentionCase(head_size=size).with_tables(dtype))
-    _, kernel = compiled
-    assert dtype == torch.float32 or "mma" in kernel.asm["ptx"]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+ATTENTION = ("attention", "gradients", "means", "gradients_of_means")
+# Each of these costs two to five seconds.
+USUAL = [
+    *((target, "attention", BF16, 128) for target in SHARED_MEMORY),
+    ("sm_90", "gradients", BF16, 128),
+    ("sm_120", "gradients", BF16, 128),
+    ("gfx942", "gradients", FP16, 64),
+    ("sm_80", "means", BF16, 128),
+    ("sm_86", "gradients_of_means", BF16, 128),
+    ("sm_90", "selection", BF16, 128),
+    ("sm_90", "layers", BF16, 128),
+]
+OTHERS = [("sm_86", "attention", FP32, 256, 128), ("sm_86", "clustering", BF16, 128, 128)]
+# Small tiles compile quickly.
+ENDS = [("oldest", "sm_80", 16, 16), ("newest", "sm_90", 16, 16)]
+if EXHAUSTIVE:
+    USUAL = [
+        *itertools.product(SHARED_MEMORY, ATTENTION, (BF16, FP16), (128, 64)),
+        *itertools.product(SHARED_MEMORY, ("selection", "layers"), [BF16], [128]),
+    ]
+    # For each family of tilings, the targets with the least shared memory.
+    SHAPES = [(FP16, 256, 128), (BF16, 128, 64), (BF16, 72, 200)]
+    OTHERS = [
+        *((t, w, *shape) for t in ("sm_86", "sm_90", "sm_100", "gfx942") for w in ATTENTION for shape in SHAPES),
+        *itertools.product(("sm_86", "gfx942"), ATTENTION, [FP32], (128, 256), [128]),
+        *itertools.product(("sm_86", "gfx942"), ["clustering"], [FP32], [128], [128]),
+        *itertools.product(SHARED_MEMORY, ["clustering"], [BF16], [128], [128]),
+    ]
+    ENDS += itertools.product(("oldest", "newest"), SHARED_MEMORY, [128], [128])
 
 
-@both
-def test_triton_rainfusion_steps(compiled):
-    order, protected = torch.arange(256), torch.zeros(2, dtype=torch.bool)
-    _, pooled = cuda_steps.reorder_and_pool(torch.zeros(1, 2, 256, 128).bfloat16(), order, order, 128)
-    cuda_steps.best_blocks(pooled, pooled, protected, protected, 1.0, 1)
-    assert [bool(kernel.asm["cubin"]) for kernel in compiled] == [True, True]
+def compile_for(target, workload, dtype, size, block):
+    """Fails if a kernel does not fit the GPU."""
+    with launches_on(target) as launches:
+        getattr(workloads, workload)(dtype, size, block)
+    assert launches and all(launch.kernel.enable_fp_fusion for launch in launches)
+    return launches
 
 
-@pytest.mark.parametrize(("compiled", "dtype", "size"), HEADS, ids=str, indirect=["compiled"])
-def test_triton_compensation(dtype, size, compiled):
-    x, kept = torch.zeros(1, 2, 256, size, dtype=dtype), torch.zeros(1, 2, 2, 2, dtype=torch.bool)
-    *pooled, _ = cuda_steps.pool_groups(x, x, 128, 32)
-    cuda_steps.merge_means(
-        x, torch.zeros(1, 2, 256), x, kept, *pooled, torch.zeros(1, 2, 8), x[:, :, :size], 128, 32, 1.0
-    )
-    assert len(compiled) == 2
-    assert dtype == torch.float32 or "mma" in compiled[1].asm["ptx"]
+@pytest.mark.parametrize(("target", "workload", "dtype", "size"), USUAL, ids=str)
+def test_usual_calls_fit_without_spills(target, workload, dtype, size):
+    launches = compile_for(target, workload, dtype, size, 128)
+    assert [(launch.kernel.name, spilled) for launch in launches if (spilled := launch.spilled_bytes())] == []
+    if target != "gfx942" and workload != "selection":  # they use wide loads, or the tensor cores
+        assert re.search(r"LDG\.E\.128" if workload == "layers" else "HMMA|HGMMA", launches[-1].inspect("-sass"))
 
 
-@both
-def test_triton_clustering(compiled):
-    x, metric = torch.zeros(1, 1, 2048, 128).bfloat16(), torch.zeros(1, 1, 128, 128)
-    cuda_steps.cluster_tokens(x, torch.arange(2048), metric, 1024, 1024)
-    cuda_steps.summarise_groups(x, x, metric, 2048, 128, 32, 1.0)
-    assert ["mma" in kernel.asm["ptx"] for kernel in compiled] == [False, True]
+@pytest.mark.parametrize(("target", "workload", "dtype", "size", "block"), OTHERS, ids=str)
+def test_other_calls_fit(target, workload, dtype, size, block):
+    compile_for(target, workload, dtype, size, block)
+
+
+def check_this_triton(target, size, block):
+    launched = {launch.kernel.name for w in workloads.NAMES for launch in compile_for(target, w, BF16, size, block)}
+    sources = "".join(path.read_text() for path in (ROOT / "mindiesd/_cuda/kernels").glob("*.py"))
+    assert launched == set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", sources))
+    check_a_remembered_launch_equals_tritons_own()
+
+
+@pytest.mark.parametrize(("end", "target", "size", "block"), ENDS, ids=str)
+def test_every_kernel_at_an_end_of_tritons_range(end, target, size, block):
+    folder = Path(os.environ.get("TEST_TRITON_FOLDER", sys.prefix)) / f"triton-{end}"
+    assert folder.exists(), "run `make tritons`"
+    oldest = support.OLDEST_TRITON if platform.machine() == "x86_64" else (3, 5)  # the first with wheels for aarch64
+    code = f"""
+        import sys
+        sys.path.insert(0, {str(folder)!r})
+        from tests.cuda.test_compile_only import check_this_triton, support
+        assert support.triton_version() == {oldest if end == "oldest" else support.NEWEST_TRITON}
+        check_this_triton({target!r}, {size}, {block})
+    """
+    run_python(code, cwd=ROOT)
 
 
 @pytest.mark.skipif(find_nvcc() is None, reason="no CUDA toolkit")
@@ -96,13 +107,3 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(tmp_path):
     system = [f"-isystem{path}" for path in (Path(torch.__file__).parent / "include", toolkit)]
     flags = ["-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE"]
     run("g++", *flags, includes, *system, source / "hopper/binding.cpp")
-
-
-@both
-def test_triton_layers(compiled):
-    x, table, row = torch.zeros(1, 3, 5120).bfloat16(), torch.zeros(1, 1, 5120), torch.zeros(5120)
-    as_on_cuda("mindiesd::adaln_v2")(x=x, scale=table, shift=table, weight=row, bias=row)
-    as_on_cuda("mindiesd::fast_gelu")(x=x)
-    for mode in (0, 1):
-        as_on_cuda("mindiesd::rope")(query=x[..., :96], key=table[..., :96], value=table[..., :96], mode=mode)
-    assert ["ld.global.v4" in kernel.asm["ptx"] for kernel in compiled] == [True] * 4

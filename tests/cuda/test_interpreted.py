@@ -11,17 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mindiesd._cuda import steps as cuda_steps
 from mindiesd.testing import FUSED_LAYERS
 from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
-from mindiesd.testing.record import find_operator
 from mindiesd.testing.steps import STEPS
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
 from ..ops.test_steps import check_step
 from ..sparse import test_clustered
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
-from . import gradient_checks
+from . import EXHAUSTIVE, gradient_checks
 from .bad_tables import check_bad_entries_are_skipped
+from .workloads import as_on_cuda
 
-EXHAUSTIVE = bool(os.environ.get("TEST_EVERY_KERNEL"))  # by `make test-kernels`
 # One dtype per sample, in rotation, because the interpreter is slow.
 SAMPLES = [
     pytest.param(record, sample, DTYPES[(i + j) % 3], id=f"{record.name}-{sample.name}")
@@ -38,13 +37,14 @@ GRADIENTS = [
     *((name, torch.float16) for name in ("huge_scores", "small_blocks", "no_keys", "no_queries", "zero_scale")),
     *((name, torch.bfloat16) for name in ("packed_batch", "grouped_heads_in_a_ragged_batch", "wide_and_long_blocks")),
 ]
+MEANS = zip(
+    gradient_checks.MEANS_CASES,
+    (torch.bfloat16, torch.float16, torch.float16, torch.bfloat16, torch.float32),
+    strict=True,
+)
 if EXHAUSTIVE:
+    MEANS = itertools.product(gradient_checks.MEANS_CASES, DTYPES)
     GRADIENTS = list(itertools.product(gradient_checks.GRADIENT_CASES, DTYPES))
-
-
-def as_on_cuda(name):
-    operator, cuda = find_operator(name), torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
-    return lambda **arguments: operator.redispatch(cuda, **arguments)
 
 
 class AsOnCuda(TorchDispatchMode):
@@ -132,6 +132,10 @@ class TestBackward:
     @pytest.mark.parametrize(("name", "dtype"), GRADIENTS, ids=str)
     def test_case(self, name, dtype):
         gradient_checks.check_case(name, dtype, "cpu")
+
+    @pytest.mark.parametrize(("name", "dtype"), list(MEANS), ids=str)
+    def test_means(self, name, dtype):
+        gradient_checks.check_means(name, dtype, "cpu")
 
     def test_masks(self):
         gradient_checks.check_masks("cpu")

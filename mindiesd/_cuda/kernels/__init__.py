@@ -1,5 +1,5 @@
 """Portable GPU kernels. Imported at the first CUDA call, because importing Triton is slow."""
 
-from ..support import require_triton
+from ..support import refuse, triton_problem
 
-require_triton()
+refuse(triton_problem())

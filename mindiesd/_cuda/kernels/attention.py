@@ -14,10 +14,10 @@ def attend_run(run: Run) -> None:
     _, heads, q_len, size = query.shape
     kv_len, channels = key.shape[2], fitting(size, 256)
     block_q, block_kv = min(block_q, q_len), fitting_block(block_kv, kv_len)
-    tile_q, tile_k, warps, stages = choose_tiling(FORWARD, query, block_q, block_kv)
-    if block_kv % tile_k:  # every tile then needs a mask, which takes registers
-        tile_q = min(tile_q, 64)
-    tiles_per_block = triton.cdiv(block_q, tile_q)
+    tiling = choose_tiling(FORWARD, query, block_q, block_kv)
+    if block_kv % tiling.keys:  # every tile then needs a mask, which takes registers
+        tiling = choose_tiling(FORWARD, query, min(block_q, 64), block_kv)
+    tiles_per_block = triton.cdiv(block_q, tiling.queries)
     tensors = (query, key, value, indices, counts, out, lse)
     launch(
         attend,
@@ -25,7 +25,7 @@ def attend_run(run: Run) -> None:
         *tensors,
         long_rows_first(counts),
         *(x.stride() for x in tensors),
-        *tensor_maps((key, value), tile_k, channels),
+        *tensor_maps((key, value), tiling.keys, channels),
         heads,
         heads // key.shape[1],
         q_len,
@@ -37,9 +37,6 @@ def attend_run(run: Run) -> None:
         scale,
         BLOCK_KV=block_kv,
         DIM=size,
-        TILE_Q=tile_q,
-        TILE_K=tile_k,
         TILE_D=channels,
-        num_warps=warps,
-        num_stages=stages,
+        **tiling.options(),
     )

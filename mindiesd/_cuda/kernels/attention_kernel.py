@@ -108,7 +108,8 @@ def _attend_fast(
 
     # Keys past the end were zeros with a value of zero, so only their weight has to come off the total.
     excess = tl.where(missing > 0, missing * tl.exp2(-top), 0.0)
-    tokens = first + tl.arange(0, TILE_Q)
+    # The queries' tokens again, disguised so that the compiler does not keep them in registers through the loop.
+    tokens = tl.minimum(first - TILE_Q, 2**31 - 2) + tl.arange(TILE_Q, 2 * TILE_Q)
     _store_results(views[3], views[4], tokens, tokens < stop, mixed, total - excess, top / LOG2_E, DIM)
     # That subtraction must not cancel, and for huge scores the rounding of `top` could overflow the weights.
     return tl.min(((excess <= 0.5 * total) & (tl.abs(top) <= 65536) | (tokens >= stop)).to(tl.int32)) == 1

@@ -21,7 +21,8 @@ def differentiate_run(run: BackwardRun) -> None:
     if width * max(triton.cdiv(block_kv, 16), group * run.counts.shape[2] * triton.cdiv(block_q, 16)) >= 2**31:
         raise RuntimeError(f"invalid argument: the tables are too large for gradients on CUDA, got {run.indices.shape}")
     by_row, by_column = (choose_tiling(table, run.query, block_q, block_kv) for table in (QUERY_GRADIENT, KEY_GRADIENT))
-    row_tiles, column_queries = triton.cdiv(block_q, by_row.queries), min(by_column.queries, by_row.queries)
+    by_column = by_column._replace(queries=min(by_column.queries, by_row.queries))  # to read only written notes
+    row_tiles = triton.cdiv(block_q, by_row.queries)
     span, operands = row_tiles * by_row.queries, (run.query, run.key, run.value, run.grad_out)
     sizes = {"BLOCK_Q": block_q, "BLOCK_KV": block_kv, "SPAN": span, "DIM": size, "TILE_D": channels}
     notes = run.lse.new_empty(*run.counts.shape, NOTES.value, span)
@@ -36,16 +37,15 @@ def differentiate_run(run: BackwardRun) -> None:
         *(*tensors, tuple(x.stride() for x in tensors), long_rows_first(run.counts), notes, needs_care, *maps),
         *(heads, group, q_len, kv_len, width, int(run.has_means), run.scale),
         **sizes,
-        TILE_Q=by_row.queries,
-        TILE_K=by_row.keys,
-        num_warps=by_row.warps,
-        num_stages=by_row.stages,
+        **by_row.options(),
     )
 
     columns = transpose(run.indices, run.counts, needs_care.any(3), kv_heads, triton.cdiv(kv_len, block_kv))
     order = long_rows_first(columns.starts[:, ::2].diff().view(samples, kv_heads, -1))
     maps = (
-        (None, None) if block_q % column_queries else tensor_maps((run.query, run.grad_out), column_queries, channels)
+        (None, None)
+        if block_q % by_column.queries
+        else tensor_maps((run.query, run.grad_out), by_column.queries, channels)
     )
     tensors = (*operands, run.grad_key, run.grad_value)
     launch(
@@ -55,8 +55,5 @@ def differentiate_run(run: BackwardRun) -> None:
         *(kv_heads, q_len, kv_len, columns.entries.shape[1], run.scale),
         **sizes,
         GROUP=group,
-        TILE_Q=column_queries,
-        TILE_K=by_column.keys,
-        num_warps=by_column.warps,
-        num_stages=by_column.stages,
+        **by_column.options(),
     )

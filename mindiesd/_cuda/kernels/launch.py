@@ -9,21 +9,12 @@ from torch import Tensor
 from .. import support
 from ..run import copy_engine_can_read
 
-# Older versions have no tensor maps on the host, or spill registers around them.
-HAS_TENSOR_MAPS = (support.triton_version() or ()) >= (3, 5)
 
-
-def launch(kernel: Any, programs: int, *arguments: Any, oldest: int = support.AMPERE, **options: Any) -> Any:
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> Any:
     """Runs on the GPU of the first argument, and returns the compiled kernel."""
-    if problem := support.gpu_problem(arguments[0].device, oldest):
-        raise RuntimeError(f"mindiesd cannot run this on the GPU: {problem}")
-    try:
-        with torch.cuda.device_of(arguments[0]):
-            return kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
-    except Exception as error:
-        if doubt := support.triton_doubt():
-            raise RuntimeError(f"{doubt}, and a kernel failed with it. Install one of those.") from error
-        raise
+    support.refuse(support.gpu_problem(arguments[0].device))
+    with torch.cuda.device_of(arguments[0]):
+        return kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
 def fitting(size: int, limit: int) -> int:
@@ -36,10 +27,14 @@ def fitting_block(block: int, tokens: int) -> int:
     return min(block, max(128, triton.next_power_of_2(tokens)))
 
 
+def uses_copy_engine(device: torch.device) -> bool:
+    """On sm_120 each copy would be a function call. Triton before 3.5 lacks tensor maps, or spills around them."""
+    return 90 <= (support.capability(device) or 0) < 120 and (support.triton_version() or ()) >= (3, 5)
+
+
 def tensor_maps(pair: tuple[Tensor, Tensor], tokens: int, channels: int) -> tuple[Any, ...]:
     """Lets the copy engine read tiles of both tensors. Both are None where it cannot."""
-    has_engine = HAS_TENSOR_MAPS and (support.capability(pair[0].device) or 0) >= 90
-    if not (has_engine and pair[0].element_size() == 2 and all(map(copy_engine_can_read, pair))):
+    if not (uses_copy_engine(pair[0].device) and pair[0].element_size() == 2 and all(map(copy_engine_can_read, pair))):
         return None, None
     from triton.tools.tensor_descriptor import TensorDescriptor
 

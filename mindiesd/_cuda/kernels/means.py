@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import fitting, launch
+from .launch import fitting, fitting_block, launch
 from .tiles import LOG2_E, dot, head_of, load_rows
-from .tilings import FORWARD, choose_tiling
+from .tilings import MEANS, choose_tiling
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "blocks", "groups"])
@@ -56,6 +56,7 @@ def pool_groups(key: Tensor, value: Tensor, block: int, group: int, pools: tuple
         GROUP=group,
         DIM=size,
         TILE_D=triton.next_power_of_2(size),
+        num_warps=8,
     )
 
 
@@ -83,14 +84,13 @@ def _attend(
     q_blocks: tl.int32,
     scale: tl.float32,
     BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
+    PER_BLOCK: tl.constexpr,
     DIM: tl.constexpr,
     TILE_Q: tl.constexpr,
     TILE_K: tl.constexpr,
     TILE_D: tl.constexpr,
 ) -> None:
     TILES: tl.constexpr = (BLOCK + TILE_Q - 1) // TILE_Q
-    PER_BLOCK: tl.constexpr = (BLOCK + GROUP - 1) // GROUP
     row, offsets = tl.program_id(0) // TILES, tl.program_id(0) % TILES * TILE_Q + tl.arange(0, TILE_Q)
     sample, head, q_block = row // q_blocks // heads, row // q_blocks % heads, row % q_blocks
     rows = q_block * BLOCK + offsets
@@ -112,9 +112,8 @@ def _attend(
         members = start + tl.arange(0, TILE_K)
         blocks, real = members // PER_BLOCK, members < groups
         is_exact = tl.load(kept_row + blocks.to(tl.int64) * kept_strides[3], real, other=1) != 0
-        bias = tl.where(
-            is_exact, float("-inf"), tl.load(bias_row + members * bias_strides[2], real, other=0.0) * LOG2_E
-        )
+        bias = tl.load(bias_row + members.to(tl.int64) * bias_strides[2], real, other=0.0)
+        bias = tl.where(is_exact, float("-inf"), bias * LOG2_E)
         scores = dot(q, load_rows(keys, members, real, DIM, TILE_D).T, None) * (scale * LOG2_E) + bias[None, :]
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, remains = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -126,7 +125,7 @@ def _attend(
     if slope is not None:
         share = 1 - tl.exp2(exact - top) / total
         slopes = (slope + ((sample * heads + head) // heads_per_key).to(tl.int64) * DIM * DIM, DIM, 1)
-        for first in range(0, DIM, TILE_K):
+        for first in tl.range(0, DIM, TILE_K, num_stages=1):
             inner = first + tl.arange(0, TILE_K)
             pointers = queries[0] + rows.to(tl.int64)[:, None] * queries[1] + inner.to(tl.int64)[None, :] * queries[2]
             part = tl.load(pointers, present[:, None] & (inner < DIM)[None, :], other=0.0)
@@ -156,20 +155,16 @@ def merge_means(
     scale: float,
 ) -> None:
     _, heads, tokens, size = query.shape
-    channels = fitting(size, 256)
-    tiling = choose_tiling(FORWARD, query, block, 128)
-    tile_q, tensors = tiling.queries, (query, key_means, value_means, kept, bias, out, lse)
+    block, per_block = fitting_block(block, tokens), fitting_block(triton.cdiv(block, group), key_means.shape[2])
+    tiling, tensors = choose_tiling(MEANS, query, block, 128), (query, key_means, value_means, kept, bias, out, lse)
     launch(
         _attend,
-        kept.shape[:3].numel() * triton.cdiv(block, tile_q),
+        kept.shape[:3].numel() * triton.cdiv(block, tiling.queries),
         *(*tensors[:5], None if slope is None else slope.contiguous(), out, lse, *(x.stride() for x in tensors)),
         *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
         BLOCK=block,
-        GROUP=group,
+        PER_BLOCK=per_block,
         DIM=size,
-        TILE_Q=tile_q,
-        TILE_K=tiling.keys,
-        TILE_D=channels,
-        num_warps=8 if tile_q == 128 else tiling.warps,  # the bias leaves four too few registers
-        num_stages=tiling.stages,
+        TILE_D=fitting(size, 256),
+        **tiling.options(),
     )

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from .. import support
+from .launch import launch
 
 _LAYER_NORM = _HALF = tl.constexpr(1)  # in the enumerations Norm and Rotation
 
@@ -125,8 +129,14 @@ def choose_tiling(width: int, rotation: int) -> tuple[int, int, int]:
 
 
 # Triton takes longer to match arguments to a compiled kernel than these kernels take to run on an image model.
+# Calling a compiled kernel directly is undocumented, so it is done only with the versions in which it is tested.
 _launchers: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
 _MAX_LAUNCHERS = 1024
+
+
+def _may_remember(device: torch.device) -> bool:
+    """For AMD, Triton also compiles by the size of each tensor's allocation, which the key leaves out."""
+    return support.is_tested_triton() and support.capability(device) is not None
 
 
 def run_rows(
@@ -148,14 +158,14 @@ def run_rows(
         known[0](*tensors, *known[1])
         return
     rows, (per_program, step, warps) = sizes[0] * sizes[1] * sizes[2], choose_tiling(width, rotation)
-    grid = (triton.cdiv(rows, per_program), 1, 1)
+    programs = triton.cdiv(rows, per_program)
     settings = (
         tuple(zip(strides[0::3], strides[1::3], strides[2::3], strict=True)),
         *(rows, sizes[1], sizes[2], epsilon),
         *(norm, rotation, fast_gelu, width, per_program, step, triton.next_power_of_2(step)),
     )
-    compiled = _compute_rows[grid](*tensors, *settings, num_warps=warps)
-    if out.is_cuda:  # the interpreter compiles nothing
+    compiled = launch(_compute_rows, programs, *tensors, *settings, num_warps=warps)
+    if compiled is not None and _may_remember(out.device):  # the interpreter compiles nothing
         if len(_launchers) >= _MAX_LAUNCHERS:
             _launchers.clear()
-        _launchers[key] = compiled[grid], settings
+        _launchers[key] = compiled[programs, 1, 1], settings
