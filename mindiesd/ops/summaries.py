@@ -21,6 +21,7 @@ from .tables import count_blocks, pieces
 # For normal scores of small variance, theory says 4 and 4. A gain of 3 gave less error on a video encoder.
 VARIANCE_UNIT, BIAS_GAIN = 4.0, 3.0  # as in csrc/cpu/kernels/kernels.h
 _ELEMENTS_PER_PIECE, _MOST_PIECES = 2**20, 16  # the temporaries are about twelve times as large as a piece of the keys
+_PIECES_OF_HEADS = 8  # the same holds for the gradient
 
 
 def _summarise(
@@ -83,32 +84,45 @@ def _times(offsets: Tensor, square: Tensor) -> Tensor:
     return (offsets.flatten(2, 3) @ square).view_as(offsets)
 
 
-def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
-    """By hand, because autograd through the formula takes longer than the gradient of the kept blocks."""
-    key, metric, free_keys, scale = a["key"], a["metric"], a["free_keys"], a["scale"]
-    grad_key_means, grad_value_means, grad_bias, grad_variance, grad_slope = grads
-    layout = key.shape[2], a["block"], a["group"], key.device
-    (positions, weights), (groups, places) = group_members(*layout), locate_tokens(*layout)
+def _differentiate_heads(
+    members: tuple[Tensor, Tensor], slots: Tensor, free_keys: int, scale: float, tensors: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """`slots` says where each token is among the groups' `members`."""
+    key, value, metric, grad_key_means, grad_value_means, grad_bias, grad_variance, grad_slope = tensors
+    positions, weights = members
 
     def of_tokens(grad_offsets: Tensor, grad_means: Tensor) -> Tensor:
         shared = (grad_means - grad_offsets.sum(3)) * weights[:, :1]
-        members = (grad_offsets + shared[:, :, :, None]).to(key.dtype)
-        return members.flatten(2, 3).index_select(2, groups * positions.shape[1] + places)
+        return (grad_offsets + shared[:, :, :, None]).to(key.dtype).flatten(2, 3).index_select(2, slots)
 
     offsets, grad_slope = _offsets(key, positions, weights), grad_slope * (scale / free_keys)
     through_squares = _times(offsets, (metric + metric.mT) * scale**2)
-    through_slope = _times(_offsets(a["value"], positions, weights), grad_slope.mT)
+    through_slope = _times(_offsets(value, positions, weights), grad_slope.mT)
     variance = vecdot(vecdot(offsets, through_squares), weights) / 2
     root = (1 + variance.clamp(min=0) / VARIANCE_UNIT).sqrt()
     shares = ((weights > 0) & (positions < free_keys)).float() / root[..., None]
     grad_root = BIAS_GAIN * grad_bias - vecdot(vecdot(offsets, through_slope), shares) / root
     grad_variance = (grad_variance + grad_root / (2 * VARIANCE_UNIT * root)).masked_fill(variance < 0, 0)
     grad_squares, shares = (grad_variance[..., None] * weights)[..., None], shares[..., None]
-    return {
-        "key": of_tokens(torch.addcmul(through_slope * shares, through_squares, grad_squares), grad_key_means),
-        "value": of_tokens(_times(offsets, grad_slope) * shares, grad_value_means),
-        "metric": (offsets * grad_squares).flatten(2, 3).mT @ offsets.flatten(2, 3) * scale**2,
-    }
+    return (
+        of_tokens(torch.addcmul(through_slope * shares, through_squares, grad_squares), grad_key_means),
+        of_tokens(_times(offsets, grad_slope) * shares, grad_value_means),
+        (offsets * grad_squares).flatten(2, 3).mT @ offsets.flatten(2, 3) * scale**2,
+    )
+
+
+def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    """By hand, because autograd through the formula takes longer than the gradient of the kept blocks."""
+    names, (_, heads, tokens, _) = ("key", "value", "metric"), a["key"].shape
+    layout = tokens, a["block"], a["group"], a["key"].device
+    members, (groups, places) = group_members(*layout), locate_tokens(*layout)
+    slots, tensors = groups * members[0].shape[1] + places, (*(a[name] for name in names), *grads)
+    # Not by_heads: torch.compile traces this, and would unroll every sample and head.
+    parts = [
+        _differentiate_heads(members, slots, a["free_keys"], a["scale"], [x[:, own] for x in tensors])
+        for own in pieces(heads, _PIECES_OF_HEADS)
+    ]
+    return {name: torch.cat(each, 1) for name, each in zip(names, zip(*parts, strict=True), strict=True)}
 
 
 register_step("summarise_groups", summarise_groups, empty_summaries, _backward)

@@ -102,6 +102,59 @@ def test_a_nan_reaches_what_it_does_in_float64(operand, block, dtype):
     torch.testing.assert_close(nans(rainfusion, arguments), expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_head_full_of_nans_changes_no_other_head_or_sample(dtype):
+    """It comes first, so that the others get the scratch memory that it has used."""
+    clean = STEP["attend"].make(Draw(dtype))
+    spoiled = {name: x.clone() for name, x in clean.items() if torch.is_tensor(x) and x.is_floating_point()}
+    for x in spoiled.values():
+        x[0, : x.shape[1] // 2] = torch.nan
+    expected, found = (gradients(lambda a: internal.attend(**a), a, ()) for a in (clean, clean | spoiled))
+    for before, after in zip(expected, found, strict=True):
+        half = before.shape[1] // 2
+        assert after[0, :half].isnan().any()
+        assert torch.equal(after[1], before[1]) and torch.equal(after[0, half:], before[0, half:])
+
+
+def test_nans_in_the_padding_reach_no_gradient():
+    arguments = CASES["padded_batch"].with_tables(torch.bfloat16)
+    expected = gradients(rainfusion, arguments, (1,))
+    for name, lengths in (("query", "actual_seq_qlen"), ("key", "actual_seq_kvlen"), ("value", "actual_seq_kvlen")):
+        for sample, length in zip(arguments[name], arguments[lengths], strict=True):
+            sample[:, length:] = torch.nan
+    torch.testing.assert_close(gradients(rainfusion, arguments, (1,)), expected, rtol=0, atol=0)
+
+
+def attend_with_means(a):
+    """Two query heads share the keys. It computes in the query's dtype, but for the softmax."""
+    query, block, wide = a["query"], a["block"], torch.promote_types(a["query"].dtype, torch.float32)
+    keys, values = (torch.cat([a[name], a[f"{name}_means"]], 2) for name in ("key", "value"))
+    kept = a["blocks"].repeat_interleave(block, 2)[:, :, : query.shape[2]]
+    exact = kept.repeat_interleave(block, 3)[..., : a["key"].shape[2]]
+    dropped = ~kept.repeat_interleave(block // a["group"], 3)[..., : a["bias"].shape[2]]
+    bias = torch.cat([exact.to(wide).log(), dropped.to(wide).log() + a["bias"][:, :, None]], 3)
+    scores = query.to(wide) @ keys.to(wide).mT * a["scale"] + bias
+    weights = scores.softmax(3).to(query.dtype)
+    share = weights[..., exact.shape[3] :].sum(3, keepdim=True)
+    return weights @ values + share * (query @ a["slope"].to(query.dtype)), scores.logsumexp(3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scale", [0.3, -2.0, 0.0])
+def test_gradients_through_several_tiles_of_means(scale, dtype):
+    draw = Draw(dtype)
+    blocks = draw(1, 2, 3, 19) > 0.5
+    blocks[0, 0, 0], blocks[0, 0, 1], blocks[0, 1, 2, :8] = True, False, True  # no means, only means, a hidden tile
+    arguments = {"query": draw(1, 2, 150, 9), "blocks": blocks, "counts": None, "block": 64, "group": 4, "scale": scale}
+    arguments |= zip(("key", "value"), draw(2, 1, 1, 1190, 9), strict=True)
+    arguments |= zip(("key_means", "value_means"), draw(2, 1, 1, 298, 9), strict=True)
+    arguments |= {"bias": draw(1, 1, 298, dtype=torch.float32), "slope": draw(1, 1, 9, 9).float() / 8}
+    ours = gradients(lambda a: internal.attend(**a, inner_precise=0, wants_lse=True), arguments, ())
+    exact, plain = (gradients(attend_with_means, a, ()) for a in (in_float64(arguments), arguments))
+    for found in zip(ours, exact, plain, strict=True):
+        assert_accurate(*found, dtype)
+
+
 @each_operator
 def test_any_view_gives_the_result_of_its_copy(name):
     choose, operator = random.Random(0), getattr(internal, name)
