@@ -11,6 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mindiesd._npu.composed_backward import composed_backward
+from mindiesd.ops.tables import Blocking, BlockTables
 from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
@@ -153,6 +155,18 @@ def test_gradients_through_several_tiles_of_means(scale, dtype):
     exact, plain = (gradients(attend_with_means, a, ()) for a in (in_float64(arguments), arguments))
     for found in zip(ours, exact, plain, strict=True):
         assert_accurate(*found, dtype)
+
+
+@pytest.mark.parametrize("name", ["attend_backward", "means_backward"], ids=["alone", "beside_means"])
+def test_the_npus_composed_form_equals_the_kernel(name):
+    a, has_means = STEP[name].make(Draw(torch.float32)), name == "means_backward"
+    grads, results, value = (a["grad_out"], a["grad_lse"]), (a["out"], a["lse"]), a.get("value", a["key"].flip(2))
+    tables, blocking = BlockTables(a["blocks"]), Blocking(a["query"], a["key"], [128, 128])
+    expected = internal.attend_backward(
+        *grads, a["query"], a["key"], value, *results, *tables, [128, 128], None, None, a["scale"], True, has_means
+    )
+    found = composed_backward(*grads, value, *results, tables, blocking, a["scale"], has_means)
+    torch.testing.assert_close(found, expected)
 
 
 @each_operator
