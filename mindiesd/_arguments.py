@@ -49,7 +49,7 @@ def as_int(value: object, name: str, minimum: int = 0) -> int:
     else:
         raise ParametersInvalid(f"{name} must be an integer on the host, got {value!r}")
     if isinstance(value, bool) or not minimum <= number < 2**63:
-        raise ParametersInvalid(f"{name} must be an integer of at least {minimum}, got {value!r}")
+        raise ParametersInvalid(f"{name} must be an integer of at least {minimum} and under 2**63, got {value!r}")
     return number
 
 
