@@ -107,9 +107,13 @@ def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
     """Rounding is a staircase, so the gradient that can train a model is that of unrounded attention."""
     arguments = {name: value for name, value in a.items() if name not in ("precision", "rotate", "outputs")}
     arguments |= {"group": GROUP, "inner_precise": 0, "wants_lse": False}
+    grad = grads[0]
+    if grad.device.type == "npu" and grad.dtype == torch.float32:  # as in the forward pass
+        operands = [name for name in ("query", "key", "value", "key_means", "value_means") if a[name] is not None]
+        arguments, grad = arguments | {name: a[name].bfloat16() for name in operands}, grad.bfloat16()
     with torch.no_grad():
         outputs = _ops.attend(**arguments)
-    return unrounded.gradients(arguments | {"outputs": outputs}, (grads[0], torch.zeros_like(outputs[1])))
+    return unrounded.gradients(arguments | {"outputs": outputs}, (grad, torch.zeros_like(outputs[1])))
 
 
 register_step("attend_8bit", functools.partial(attend_with, simulate), fake_like_first, _backward, saves_outputs=True)

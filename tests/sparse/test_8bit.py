@@ -193,6 +193,15 @@ def test_the_gradient_is_that_of_unrounded_attention(method):
         torch.func.jvp(quant_attention, tuple(leaves), tuple(leaves))
 
 
+@pytest.mark.parametrize("method", ["dense", "compensated"])
+def test_float32_operands_have_a_gradient_on_every_device(method, device):
+    leaves = [x[:1, :1].requires_grad_() for x in operands(TOKENS, TOKENS, torch.float32, size=8)]
+    out = sparse_attention(*(x.to(device) for x in leaves), precision="fp8", **METHODS[method]).cpu()
+    exact = dense(*leaves) if method == "dense" else sparse_attention(*leaves, **METHODS[method])
+    found, expected = (torch.autograd.grad(y, leaves, leaves[0].detach().to(y.dtype)) for y in (out, exact))
+    assert max(map(error, found, expected)) < 0.02
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_it_compiles(dynamic):
     def call(q, k, v, turn):
