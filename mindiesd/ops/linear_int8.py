@@ -54,7 +54,7 @@ def _strips(x: Tensor) -> Iterator[slice]:
 
 
 def _on_cpu(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-    if not _cpu_multiplies_int8():
+    if len(x) and not _cpu_multiplies_int8():
         warn_once("this CPU lacks AVX-512 VNNI, so int8 layers multiply in float32, which saves memory but no time")
     in_int8 = _cpu_multiplies_int8() and x.shape[1] > 1  # torch misreads a transposed column
     out, factor = empty_product(x, weight), (weight.contiguous() if in_int8 else weight.float()).T

@@ -43,10 +43,11 @@ def dequantize(values: Tensor, scale: Tensor) -> Tensor:
 
 
 def _by_dequantizing(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
-    warn_once(
-        f"W8A8_MXFP8 layers have no 8-bit kernel here ({x.device.type}), so they dequantise at each call. "
-        "That saves memory and shows the error, but is slower than a float layer"
-    )
+    if len(x):  # an empty call comes here on a GPU that has the kernel too
+        warn_once(
+            f"W8A8_MXFP8 layers have no 8-bit kernel here ({x.device.type}), so they dequantise at each call. "
+            "That saves memory and shows the error, but is slower than a float layer"
+        )
     # bfloat16 holds every dequantised value exactly. A CPU may lack the instructions for it.
     dtype = torch.bfloat16 if x.dtype == torch.bfloat16 and not x.is_cpu else torch.float32
     out, weight = empty_product(x, weight), dequantize(weight, weight_scale).to(dtype)

@@ -14,7 +14,7 @@ def hadamard_signs(size: int, device: torch.device | str = "cpu") -> Tensor:
     order, index = hadamard_order(size), torch.arange(size, dtype=torch.float32, device=device)[:, None]
     places = torch.arange(order.bit_length() - 1, dtype=torch.float32, device=device).exp2().round()
     bits, copy = (index / places).floor() % 2, (index / order).floor()
-    return (1 - 2 * (bits @ bits.mT % 2)) * (copy == copy.mT)
+    return (1 - 2 * ((bits @ bits.mT).float() % 2)) * (copy == copy.mT)
 
 
 def hadamard(size: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..utils import ParametersInvalid
+from ..utils import ParametersInvalid, rank0_logger
 from ._model import Modules
 from .config import QuantConfig
 from .mode import FOR_ATTENTION, FOR_LINEAR, QuantAlgorithm
@@ -95,9 +95,14 @@ def requests(description: Mapping[str, Any], modules: Modules, config: QuantConf
     excluded = {modules.by_name[name] for name in config.exclude_layers or ()}
     found: dict[str, str] = {}
     chosen = description if config.quantized_layers is None else config.quantized_layers
+    spared = set()
     for module, entries in _entries(chosen, modules).items():
-        if module not in excluded and (algorithm := _algorithm(module, entries, config.quant_algo)) != _FLOAT:
+        if module in excluded and any(entry.algorithm != _FLOAT for entry in entries):
+            spared.add(module)
+        elif (algorithm := _algorithm(module, entries, config.quant_algo)) != _FLOAT:
             found |= {entry.name: algorithm for entry in entries if entry.field in _DECIDING}
-    if not found and not excluded:
+    if not found and not spared:
         raise ParametersInvalid("the description has no quantised layer")
+    if idle := ", ".join(sorted(map(modules.label, excluded - spared))):
+        rank0_logger.warning("these exclude_layers have no effect, not even on the layers inside them: %s", idle)
     return found

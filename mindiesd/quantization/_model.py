@@ -50,8 +50,10 @@ class Modules:
             return "its forward is wrapped, as offloading does; quantise first"
         if isinstance(layer, QuantizedLinear):
             return None
-        if type(layer).forward is not nn.Linear.forward:
+        if (type(layer).forward, type(layer).__call__) != (nn.Linear.forward, nn.Linear.__call__):
             return f"its class, {type(layer).__name__}, has a forward of its own"
+        if taken := [name for name in QuantizedLinear.__annotations__ if hasattr(layer, name)]:
+            return f"it has a {taken[0]} of its own"
         own = dict(layer.named_parameters(recurse=False))
         if type(own.get("weight")) is not nn.Parameter or own.get("bias") is not layer.bias:
             return "its weight or bias is not a plain parameter"
@@ -62,4 +64,6 @@ class Modules:
         for parent in self._parents[layer]:
             if isinstance(parent, _READ_WEIGHTS) or getattr(parent, "lora_variant", None):  # such as DoRA
                 return f"its parent, a {type(parent).__name__}, reads its weight directly"
+            if getattr(parent, "merged_adapters", None):  # peft would go on counting on the float weight
+                return "an adapter is merged into its weight; unmerge or unload the adapter first"
         return None

@@ -37,6 +37,8 @@ def _algorithms(modules: Modules, config: OnlineQuantConfig) -> Iterator[tuple[n
 
 
 def linear_weights(modules: Modules, config: OnlineQuantConfig) -> dict[nn.Linear, Weights]:
+    if not config.fa_layers and not any(isinstance(module, nn.Linear) for module in modules.names):
+        raise ParametersInvalid("the model has no nn.Linear to quantise")
     algorithms, chosen, left = dict(_algorithms(modules, config)), {}, defaultdict(list)
     for layer, algorithm in algorithms.items():
         name = modules.label(layer)
@@ -57,13 +59,15 @@ def linear_weights(modules: Modules, config: OnlineQuantConfig) -> dict[nn.Linea
 
 
 def attentions(modules: Modules, config: OnlineQuantConfig) -> dict[nn.Module, QuantizedAttention]:
-    found = {}
+    found, unused = {}, list(config.fa_layers or ())
     for module, names in modules.names.items():
-        is_named = any(_matches([*names, type(module).__name__], glob) for glob in config.fa_layers or ())
-        if is_named and (size := head_size(module)):
+        globs = [glob for glob in config.fa_layers or () if _matches([*names, type(module).__name__], glob)]
+        if globs and (size := head_size(module)):
+            unused = [glob for glob in unused if glob not in globs]
             found[module] = QuantizedAttention(seeded_rotation(size), seeded_rotation(size)).to(device_of(module))
-    if config.fa_layers and not found:
-        raise ParametersInvalid(
-            f"fa_layers, {list(config.fa_layers)}, match no module that has a head_dim, or a width and a head count"
-        )
+    if unused:
+        problem = f"the fa_layers {unused} match no module that has a head_dim, or a width and a head count"
+        if not found:
+            raise ParametersInvalid(problem)
+        rank0_logger.warning(problem)
     return found

@@ -30,9 +30,6 @@ def _read(checkpoint: Checkpoint, name: str, dtypes: tuple[torch.dtype, ...], *s
 
 def _int8(checkpoint: Checkpoint, prefix: str, rows: int, columns: int) -> tuple[Tensor, Tensor]:
     weight = _read(checkpoint, joined(prefix, "weight"), (torch.int8,), [rows, columns])
-    offset = joined(prefix, "weight_offset")
-    if checkpoint.holds(offset) and checkpoint.tensor(offset).any():
-        raise ParametersInvalid(f"{offset} must be zeros, because asymmetric weights are not supported")
     return weight, _read(checkpoint, joined(prefix, "weight_scale"), _FLOATS, [rows, 1], [rows])
 
 
@@ -49,6 +46,8 @@ def _weights(checkpoint: Checkpoint, name: str, layer: nn.Linear, algorithm: str
     prefix = joined(name, "linear") if is_wrapped else name
     read_factor = _int8 if algorithm == QuantAlgorithm.W8A8_DYNAMIC else _mxfp8
     weights = Weights(algorithm, *read_factor(checkpoint, prefix, layer.out_features, layer.in_features), None)
+    if checkpoint.holds(offset := joined(prefix, "weight_offset")) and checkpoint.tensor(offset).float().any():
+        raise ParametersInvalid(f"{offset} must be zeros, because asymmetric weights are not supported")
     if layer.bias is not None or checkpoint.mentions(joined(prefix, "bias")):
         weights = weights._replace(bias=_read(checkpoint, joined(prefix, "bias"), _FLOATS, [layer.out_features]))
     if is_wrapped or checkpoint.mentions(smoothing):

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..utils import ConfigError, ParametersInvalid
@@ -38,6 +39,7 @@ def _checked_online(online_config: object, config: QuantConfig) -> OnlineQuantCo
     return dataclasses.replace(online_config)  # its fields may have been set since they were checked
 
 
+@torch.inference_mode(False)  # or the model could never again be called with gradients on
 def quantize(
     model: _Model,
     quant_des_path: str | os.PathLike[str] | None = None,

@@ -41,6 +41,15 @@ def test_float_weights_are_not_loaded_as_integers():
         layer.load_state_dict(float_layer().state_dict(), strict=False)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"])
+def test_the_mode_that_quantize_ran_in_leaves_no_trace(mode):
+    settings, model = {"fa_layers": ["Attention"], "fa_quant_type": "FP8_DYNAMIC"}, Toy()
+    with mode():
+        online(model, **settings)
+    torch.testing.assert_close(model.state_dict(), online(Toy(), **settings).state_dict(), rtol=0, atol=0)
+    assert torch.autograd.grad(model(x := tokens().requires_grad_()).sum(), x)[0].any()
+
+
 def test_copies(device, served):
     model, x = online(Toy(), served).to(device), tokens().to(device)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), online(Toy().to(device), served)):

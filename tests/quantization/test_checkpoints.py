@@ -174,6 +174,14 @@ def test_a_shared_layer(files):
         quantize(model, files.write())
 
 
+def test_exclusions_that_spare_nothing(files, log):
+    assert len(algorithms_of(quantize(Toy(), files.write(), exclude_layers=["blocks.0", UP]))) == 5
+    assert log().endswith("not even on the layers inside them: blocks.0\n")
+    files.description = {"head.weight": "FLOAT"}
+    with refused(model := Toy(), "has no quantised layer"):
+        quantize(model, files.write(), exclude_layers=["head"])
+
+
 def test_overrides(files):
     files.description[f"{DOWN}.weight"] = "W4A16"
     assert DOWN not in algorithms_of(quantize(Toy(), files.write(), exclude_layers=[DOWN]))
@@ -225,12 +233,13 @@ def test_bad_entries(files, entries, message):
         ("mixed", f"{DOWN}.weight", lambda x: (x.float() * torch.nan).to(x.dtype), "not finite"),
         ("mixed", f"{DOWN}.weight_scale", lambda x: x | 255, "not finite"),
         ("mixed", f"{DOWN}.weight_scale", lambda x: x[:, :2].contiguous(), r"\[32, 3\]"),
+        ("mixed", f"{DOWN}.weight_offset", lambda _: torch.ones(32, 3), "asymmetric"),
         ("mixed", f"{ATTENTION}.k_rot", lambda x: torch.eye(32), r"k_rot must be .* \[16, 16\]"),
     ],
 )
 def test_bad_tensors(tmp_path, name, key, edit, message):
     files = Files(tmp_path, name)
-    tensor = files.tensors.pop(key)
+    tensor = files.tensors.pop(key, None)
     files.tensors |= {key: edit(tensor)} if edit else {}
     with refused(model := Toy(), message):
         quantize(model, files.write())

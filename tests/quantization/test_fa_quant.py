@@ -70,6 +70,11 @@ def test_the_head_size(attributes):
     torch.testing.assert_close(fa_quant.q_rot @ fa_quant.k_rot.T, torch.eye(24))
 
 
+def test_a_misspelt_glob_beside_a_good_one(log):
+    assert online(Toy(), fa_layers=["*.self_attn", "*.cros_attn"], fa_quant_type=FP8).blocks[0].self_attn.fa_quant
+    assert "['*.cros_attn'] match no module" in log()
+
+
 @pytest.mark.parametrize("glob", ["*.cross_attn", "head"])
 def test_globs_that_find_no_attention(glob):
     with refused(model := Toy(), "match no module that has a head_dim"):

@@ -135,16 +135,17 @@ def test_bad_inputs(x, message):
 def test_a_cpu_without_vnni_multiplies_floats(monkeypatch):
     monkeypatch.setattr("mindiesd._arguments._warned", set())
     monkeypatch.setattr(linear_int8, "_cpu_multiplies_int8", lambda: False)
+    layer, x = quantized_copy(float_layer(), INT8), tokens(5, 72)
     with pytest.warns(UserWarning, match="lacks AVX-512 VNNI") as said:
-        layer, x = quantized_copy(float_layer(), INT8), tokens(5, 72)
         assert_rounds_to(layer(x), exact_output(float_layer(), INT8, x))
     assert len(said) == 1
 
 
-def test_dequantising_is_said_once(monkeypatch):
+def test_dequantising_is_said_once_when_it_first_happens(monkeypatch):
     monkeypatch.setattr("mindiesd._arguments._warned", set())
+    model = quantized_copy(nn.Sequential(float_layer(8, 8), float_layer(8, 8)), MXFP8)  # it may yet move to a device
     with pytest.warns(UserWarning, match="W8A8_MXFP8 layers have no 8-bit kernel") as said:
-        quantized_copy(nn.Sequential(float_layer(8, 8), float_layer(8, 8)), MXFP8)(tokens(8))
+        model(tokens(8))
     assert len(said) == 1
 
 

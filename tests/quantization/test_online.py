@@ -54,6 +54,23 @@ class Doubling(nn.Linear):
         return 2 * super().forward(x)
 
 
+class DoublingCall(nn.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def scaled():
+    layer = nn.Linear(8, 8)
+    layer.weight_scale = nn.Parameter(torch.ones(1))
+    return layer
+
+
+def fused():
+    model = with_lora(nn.Sequential(nn.Linear(8, 8)))
+    model[0].merge()
+    return model
+
+
 def offloaded():
     layer = nn.Linear(8, 8)
     layer.forward = layer.forward
@@ -70,6 +87,9 @@ def with_lora(model, **settings):
     ("make", "reason"),
     [
         (lambda: Doubling(8, 8), "Doubling, has a forward of its own"),
+        (lambda: DoublingCall(8, 8), "has a forward of its own"),
+        (scaled, "has a weight_scale of its own"),
+        (fused, "unload the adapter first"),
         (offloaded, "forward is wrapped"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "not a plain parameter"),
         (lambda: nn.LazyLinear(8), "not a plain parameter"),
@@ -153,6 +173,7 @@ def test_bad_calls():
     config, model = OnlineQuantConfig(), Toy()
     for arguments, message in (
         ({"model": "a pipeline"}, "must be an nn.Module"),
+        ({"model": nn.Conv1d(1, 1, 1)}, "no nn.Linear"),
         ({"online_config": {}}, "must be an OnlineQuantConfig"),
         ({"quant_config": config}, "must be a QuantConfig"),
         ({"dytpe": torch.float16}, "no argument 'dytpe'"),
