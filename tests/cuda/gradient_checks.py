@@ -17,6 +17,7 @@ from mindiesd.testing.steps import in_float64
 from ..ops.test_gradients import gradients
 from .bad_tables import bad_and_clean_tables
 
+OPERANDS = ("query", "key", "value", "grad_out", "grad_lse")
 GRADIENT_CASES = CASES | {
     "huge_scores": AttentionCase((140,), (150,), magnitude=3000, density=1),  # with gradients that float16 can hold
     "small_and_steep": AttentionCase((50,), (70,), 1, 1, 32, (40, 40), magnitude=30, scale=-1.0, density=1),
@@ -110,6 +111,14 @@ def check_huge_scores_beside_means(device):
     torch.testing.assert_close(beside, alone)
 
 
+SINGLE_CHECKS = (
+    check_masks,
+    check_rows_that_need_care_beside_others,
+    check_views_give_the_results_of_their_copies,
+    check_huge_scores_beside_means,
+)
+
+
 class MeansCase(NamedTuple):
     queries: int
     keys: int
@@ -126,6 +135,7 @@ MEANS_CASES = {
     "more_groups_than_a_tile": MeansCase(20, 480, 7, scale=-0.3, has_slope=False),
     "more_queries_than_all_parts_take_at_once": MeansCase(300, 140, 128),
     "wide_heads": MeansCase(40, 70, 32, 256, scale=0.05),
+    "huge_scores": MeansCase(40, 100, 32, scale=1e6),
     "one_huge_block": MeansCase(40, 70, 2**62),
 }
 
@@ -133,6 +143,7 @@ MEANS_CASES = {
 def check_means(name, dtype, device):
     """The gradients of the operands and of every part of the means, through both results."""
     case, draw = MEANS_CASES[name], Draw(dtype)
+    case = case._replace(scale=min(case.scale, torch.finfo(dtype).max / 100))  # the gradients must be finite
     (heads, key_heads), q_blocks, k_blocks = case.heads, torch.arange(case.queries), torch.arange(case.keys)
     q_blocks, g_blocks, k_blocks = (
         x // case.block for x in (q_blocks, k_blocks[k_blocks % case.block % GROUP == 0], k_blocks)

@@ -37,13 +37,10 @@ GRADIENTS = [
     *((name, torch.float16) for name in ("huge_scores", "small_blocks", "no_keys", "no_queries", "zero_scale")),
     *((name, torch.bfloat16) for name in ("packed_batch", "grouped_heads_in_a_ragged_batch", "wide_and_long_blocks")),
 ]
-MEANS = zip(
-    gradient_checks.MEANS_CASES,
-    (torch.bfloat16, torch.float16, torch.float16, torch.bfloat16, torch.float32),
-    strict=True,
-)
+MEANS = [(name, DTYPES[(i + 2) % 3]) for i, name in enumerate(gradient_checks.MEANS_CASES)]
+CHECKED_DTYPES = DTYPES if EXHAUSTIVE else [torch.float16]
 if EXHAUSTIVE:
-    MEANS = itertools.product(gradient_checks.MEANS_CASES, DTYPES)
+    MEANS = list(itertools.product(gradient_checks.MEANS_CASES, DTYPES))
     GRADIENTS = list(itertools.product(gradient_checks.GRADIENT_CASES, DTYPES))
 
 
@@ -133,25 +130,19 @@ class TestBackward:
     def test_case(self, name, dtype):
         gradient_checks.check_case(name, dtype, "cpu")
 
-    @pytest.mark.parametrize(("name", "dtype"), list(MEANS), ids=str)
+    @pytest.mark.parametrize(("name", "dtype"), MEANS, ids=str)
     def test_means(self, name, dtype):
         gradient_checks.check_means(name, dtype, "cpu")
 
-    def test_masks(self):
-        gradient_checks.check_masks("cpu")
+    @pytest.mark.parametrize("check", gradient_checks.SINGLE_CHECKS, ids=lambda check: check.__name__)
+    def test_single(self, check):
+        check("cpu")
 
-    def test_rows_that_need_care_beside_others(self):
-        gradient_checks.check_rows_that_need_care_beside_others("cpu")
+    @pytest.mark.parametrize("dtype", CHECKED_DTYPES, ids=str)
+    def test_bad_entries(self, dtype):
+        gradient_checks.check_bad_entries(dtype, "cpu")
 
-    def test_bad_entries(self):
-        gradient_checks.check_bad_entries(torch.float16, "cpu")
-
-    def test_views(self):
-        gradient_checks.check_views_give_the_results_of_their_copies("cpu")
-
-    @pytest.mark.parametrize("operand", ["query", "key", "value", "grad_out", "grad_lse"])
-    def test_a_nan_stays_in_its_blocks(self, operand):
-        gradient_checks.check_a_nan_stays_in_its_blocks(operand, torch.float16, "cpu")
-
-    def test_huge_scores_beside_means(self):
-        gradient_checks.check_huge_scores_beside_means("cpu")
+    @pytest.mark.parametrize("dtype", CHECKED_DTYPES, ids=str)
+    @pytest.mark.parametrize("operand", gradient_checks.OPERANDS)
+    def test_a_nan_stays_in_its_blocks(self, operand, dtype):
+        gradient_checks.check_a_nan_stays_in_its_blocks(operand, dtype, "cpu")

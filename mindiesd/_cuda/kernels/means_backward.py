@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...ops.means import Means
 from .launch import fitting, fitting_block, launch
+from .query_gradient import MEAN, MODEST, NOTES, SHIFT, TOP
 from .tiles import LOG2_E, dot, head_of, load_rows, store_rows, view_of
 from .tilings import MEANS_BY_COLUMN, MEANS_BY_ROW, choose_tiling
 
@@ -16,8 +17,8 @@ _SIDE = tl.constexpr(32)  # of the tiles in products with the slope
 
 
 @triton.jit
-def _weigh(scores: tl.tensor, bias: tl.tensor, lse: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    exponent = (scores * scale + bias - lse) * LOG2_E
+def _weigh(scores: tl.tensor, bias: tl.tensor, top: tl.tensor, shift: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    exponent = (scores * scale + bias - top) * LOG2_E - shift
     return tl.exp2(tl.where(exponent > 0, 0.0, exponent))
 
 
@@ -27,6 +28,43 @@ def _dropped(
 ) -> tl.tensor:
     """The biases of the groups that stand in for their keys, and -inf for the others."""
     return tl.where(tl.load(kept + members // PER_BLOCK, real, other=1) != 0, float("-inf"), bias)
+
+
+@triton.jit
+def _read_groups(
+    source: tl.tuple,
+    start: tl.tensor,
+    PER_BLOCK: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_K: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> tl.tuple:
+    keys, values, biases, kept, groups = source
+    members = start + tl.arange(0, TILE_K)
+    real = members < groups
+    bias = _dropped(tl.load(biases + members, real, other=0.0), kept, members, real, PER_BLOCK)
+    k, v = (
+        load_rows((keys, DIM, 1), members, real, DIM, TILE_D),
+        load_rows((values, DIM, 1), members, real, DIM, TILE_D),
+    )
+    return k, v, bias[None, :]
+
+
+@triton.jit
+def _normalise(
+    q: tl.tensor, upstream: tl.tensor, source: tl.tuple, scale: tl.tensor, PER_BLOCK: tl.constexpr, DIM: tl.constexpr
+) -> tl.tuple:
+    """The notes of a softmax over the groups alone."""
+    top = tl.full([q.shape[0]], -3e38, tl.float32)
+    total, mean = tl.zeros_like(top), tl.zeros_like(top)
+    for start in tl.range(0, source[4], 16, num_stages=1):
+        k, v, bias = _read_groups(source, start, PER_BLOCK, DIM, 16, q.shape[1])
+        scores = dot(q, k.T, None) * scale + bias
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, remains = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        top, total = new_top, total * remains + tl.sum(weights, 1)
+        mean = mean * remains + tl.sum(weights * dot(upstream, v.T, None), 1)
+    return tl.log2(total), mean / total, top
 
 
 @triton.jit
@@ -59,7 +97,7 @@ def _sum_by_query(
     transposed_slope: tl.tensor,  # or None
     grad_lse: tl.tensor,
     grad: tl.tensor,
-    means: tl.tensor,  # what each weight's gradient is measured against
+    notes: tl.tensor,  # [batch, heads, NOTES, tokens], as for the kept blocks
     shares: tl.tensor,  # the groups' weight in all
     heads: tl.int32,
     heads_per_key: tl.int32,
@@ -83,21 +121,32 @@ def _sum_by_query(
     q = load_rows(view_of(query, strides[0], sample, head), rows, present, DIM, TILE_D)
     upstream = load_rows(upstreams, rows, present, DIM, TILE_D)
     result = load_rows(view_of(out, strides[2], sample, head), rows, present, DIM, TILE_D)
-    mean = tl.sum(upstream.to(tl.float32) * result, 1) - tl.load(grad_lse + first + rows, present, other=0.0)
+    mean = tl.sum(upstream.to(tl.float32) * result, 1)
     if transposed_slope is not None:  # taking its part off the result is the same as adding it to the values
         slope = transposed_slope + shared * DIM * DIM
         mean -= tl.sum(_through_slope(upstreams, rows, present, slope, DIM, TILE_D) * q, 1)
-    tl.store(means + first + rows, mean, present)
 
-    saved, kept = tl.load(lse + first + rows, present, other=0.0), kept + row.to(tl.int64) * k_blocks
+    group, kept = shared * groups, kept + row.to(tl.int64) * k_blocks
+    source = (key_means + group * DIM, value_means + group * DIM, biases + group, kept, groups)
+    top, shift = tl.load(lse + first + rows, present, other=0.0), tl.zeros([TILE_Q], tl.float32)
+    if tl.max(tl.abs(top)) > MODEST:
+        # The groups have all the weight if rounding explains what the saved log-sum-exp has beyond them.
+        own_shift, own_mean, own_top = _normalise(q, upstream, source, scale, PER_BLOCK, DIM)
+        alone = (tl.abs(top) > MODEST) & (top - own_top - own_shift / LOG2_E <= tl.abs(top) * 2.0**-21)
+        shift, mean, top = (
+            tl.where(alone, own_shift, 0.0),
+            tl.where(alone, own_mean, mean),
+            tl.where(alone, own_top, top),
+        )
+    mean -= tl.load(grad_lse + first + rows, present, other=0.0)
+    found = (shift, mean, top)
+    for number in tl.static_range(NOTES):
+        tl.store(notes + (own.to(tl.int64) * NOTES + number) * tokens + rows, found[number], present)
+
     total, share = tl.zeros([TILE_Q, TILE_D], tl.float32), tl.zeros([TILE_Q], tl.float32)
     for start in range(0, groups, TILE_K):
-        members = start + tl.arange(0, TILE_K)
-        real = members < groups
-        bias = _dropped(tl.load(biases + shared * groups + members, real, other=0.0), kept, members, real, PER_BLOCK)
-        k = load_rows((key_means + shared * groups * DIM, DIM, 1), members, real, DIM, TILE_D)
-        v = load_rows((value_means + shared * groups * DIM, DIM, 1), members, real, DIM, TILE_D)
-        weights = _weigh(dot(q, k.T, None), bias[None, :], saved[:, None], scale)
+        k, v, bias = _read_groups(source, start, PER_BLOCK, DIM, TILE_K, TILE_D)
+        weights = _weigh(dot(q, k.T, None), bias, top[:, None], shift[:, None], scale)
         share += tl.sum(weights, 1)
         total = dot((weights * (dot(upstream, v.T, None) - mean[:, None])).to(k.dtype), k, total)
     total *= scale
@@ -112,12 +161,11 @@ def _sum_by_group(
     query: tl.tensor,
     grad_out: tl.tensor,
     strides: tl.tuple,
-    lse: tl.tensor,
     kept: tl.tensor,
     key_means: tl.tensor,
     value_means: tl.tensor,
     biases: tl.tensor,
-    means: tl.tensor,
+    notes: tl.tensor,
     of_keys: tl.tensor,  # these three are [batch, heads, parts, groups, ...]
     of_values: tl.tensor,
     of_biases: tl.tensor,
@@ -150,10 +198,11 @@ def _sum_by_group(
         present = (offsets < BLOCK) & (rows < tokens)
         bias = _dropped(biases, kept + (own * q_blocks + step // STEPS) * k_blocks, members, real, PER_BLOCK)
         q, upstream = load_rows(queries, rows, present, DIM, TILE_D), load_rows(upstreams, rows, present, DIM, TILE_D)
-        saved = tl.load(lse + own * tokens + rows, present, other=0.0)
-        weights = _weigh(dot(k, q.T, None), bias[:, None], saved[None, :], scale)
+        top = tl.load(notes + (own * NOTES + TOP) * tokens + rows, present, other=0.0)
+        shift = tl.load(notes + (own * NOTES + SHIFT) * tokens + rows, present, other=0.0)
+        weights = _weigh(dot(k, q.T, None), bias[:, None], top[None, :], shift[None, :], scale)
         dv = dot(weights.to(v.dtype), upstream, dv)
-        mean = tl.load(means + own * tokens + rows, present, other=0.0)
+        mean = tl.load(notes + (own * NOTES + MEAN) * tokens + rows, present, other=0.0)
         of_scores = weights * (dot(v, upstream.T, None) - mean[None, :])
         dk, db = dot(of_scores.to(k.dtype), q, dk), db + tl.sum(of_scores, 1)
     target = part.to(tl.int64) * groups
@@ -202,7 +251,7 @@ def differentiate_means(
 ) -> list[Tensor]:
     (batch, heads, tokens, size), (_, key_heads, groups) = query.shape, given.bias.shape
     rows = tuple(x if x.stride(3) == 1 else x.contiguous() for x in (query, grad_out, out))
-    strides, shared = tuple(x.stride() for x in rows), [x.contiguous() for x in (lse, kept, *given[:3])]
+    strides, shared = tuple(x.stride() for x in rows), [x.contiguous() for x in (kept, *given[:3])]
     numbers = (heads, heads // key_heads, tokens, groups, kept.shape[3], scale)
     sizes = {"DIM": size, "TILE_D": fitting(size, 256)}
     block, per_block = fitting_block(block, tokens), fitting_block(triton.cdiv(block, group), groups)
@@ -211,16 +260,17 @@ def differentiate_means(
     if slope is not None:  # as the forward pass had it
         slope = (slope.clamp(-65504, 65504) if query.dtype == torch.float16 else slope).to(query.dtype).mT.contiguous()
 
-    grad, (means, shares) = query.new_empty(query.shape), (lse.new_empty(lse.shape) for _ in range(2))
+    grad, shares = query.new_empty(query.shape), lse.new_empty(lse.shape)
+    notes = lse.new_empty(batch, heads, NOTES.value, tokens)
     tiling = choose_tiling(MEANS_BY_ROW, query, block, 128)
     programs = kept.shape[:3].numel() * triton.cdiv(block, tiling.queries)
-    tensors = (*rows, strides, *shared, slope, grad_lse.contiguous(), grad, means, shares)
+    tensors = (*rows, strides, lse.contiguous(), *shared, slope, grad_lse.contiguous(), grad, notes, shares)
     launch(_sum_by_query, programs, *tensors, *numbers, **sizes, **blocking, **tiling.options())
 
     wanted = [x for x in given if x is not None]
     parts = [lse.new_empty(batch, heads, _PARTS.value, *x.shape[2:]) for x in wanted]
     tiling, programs = choose_tiling(MEANS_BY_COLUMN, query, block, 128), batch * heads * _PARTS.value
-    tensors = (*rows[:2], strides, *shared, means, *parts[:3])
+    tensors = (*rows[:2], strides, *shared, notes, *parts[:3])
     tiles = triton.cdiv(groups, tiling.keys)
     launch(_sum_by_group, programs * tiles, *tensors, *numbers, **sizes, **blocking, **tiling.options())
     if slope is not None:

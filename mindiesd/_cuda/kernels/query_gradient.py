@@ -11,7 +11,7 @@ from .tiles import LOG2_E, dot, head_of, load_rows, store_rows, view_of
 
 SHIFT, MEAN, TOP, NOTES = (tl.constexpr(number) for number in range(4))
 # Up to here the rounding of a saved log-sum-exp is far below that of 16-bit weights.
-_MODEST = tl.constexpr(512.0)
+MODEST = tl.constexpr(512.0)
 
 
 @triton.jit
@@ -195,7 +195,7 @@ def sum_query_gradient(
     else:
         # A key of zeros adds nothing only while its score's gradient is finite.
         MOST: tl.constexpr = 6e4 if q.dtype == tl.float16 else 3e38
-        is_safe = (tl.abs(saved) <= _MODEST) & (tl.abs(mean) * tl.exp2(-shift) <= MOST)
+        is_safe = (tl.abs(saved) <= MODEST) & (tl.abs(mean) * tl.exp2(-shift) <= MOST)
         careful = tl.min(is_safe.to(tl.int32)) == 0
     tl.store(needs_care + table_row.to(tl.int64) * TILES + tile, careful)
     if careful:
@@ -203,7 +203,7 @@ def sum_query_gradient(
         own_shift, own_mean, top = _normalise(q, upstream, views, row, count, scale, BLOCK_KV, DIM, SMALL)
         # What the saved log-sum-exp has beyond these keys belongs to the means, unless rounding explains it.
         excess = shift - (top * split_scale(scale)[1] + own_shift)
-        alone = (has_means == 0) | (excess <= tl.where(tl.abs(saved) > _MODEST, tl.abs(shift) * 2.0**-21, 0.0))
+        alone = (has_means == 0) | (excess <= tl.where(tl.abs(saved) > MODEST, tl.abs(shift) * 2.0**-21, 0.0))
         own_mean -= tl.load(of_lse, present, other=0.0)
         found = (own_shift + tl.where(alone, 0.0, excess), tl.where(alone, own_mean, mean), top)
         _write_notes(target, present, found, SPAN)
