@@ -6,7 +6,8 @@ OBJECTS := $(abspath $(VENV))/objects
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 OTHER_ARCH := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
-SANITIZED := bad_entries or TestBackward or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
+SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
+  or (backward_on_gpu and (bfloat16 or single)) \
   or (test_compensation and ragged_grid) or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
 # The ends of the range in mindiesd/_cuda/support.py. Wheels for aarch64 begin with 3.5.
 TRITON_oldest := $(if $(filter x86_64,$(shell uname -m)),3.3.0,3.5.0)
@@ -39,7 +40,7 @@ test-device:
 # Each tensor gets an allocation of its own, so that an access past its end is seen.
 sanitize-cuda:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
-	  $(PYTHON) -m pytest -q -m cuda tests/cuda/test_on_gpu.py tests/ops/test_records.py tests/sparse -k "$(SANITIZED)"
+	  $(PYTHON) -m pytest -q -m cuda tests/cuda tests/ops/test_records.py tests/sparse -k "$(SANITIZED)"
 
 lint: $(VENV)/requirements.done
 	$(BIN)/ruff check .
