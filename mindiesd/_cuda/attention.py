@@ -8,7 +8,7 @@ import torch
 
 from .._native.loader import native
 from .run import Run, copy_engine_can_read
-from .support import architecture, gpu_problem, triton_problem
+from .support import architecture, why_not_triton
 
 SWITCH = "MINDIESD_CUDA_KERNEL"
 _TILE = 128
@@ -40,10 +40,6 @@ def _hopper_refusal(run: Run) -> str | None:
     return None
 
 
-def _triton_unavailable(device: torch.device) -> str | None:
-    return triton_problem() or gpu_problem(device)
-
-
 def _launch_triton(run: Run) -> None:
     from .kernels.attention import attend_run
 
@@ -57,7 +53,7 @@ HOPPER = Kernel(
     _hopper_refusal,
     "mindiesd_internal::attend_run_hopper",
 )
-KERNELS = (HOPPER, Kernel("triton", "every call", _triton_unavailable, lambda run: None, _launch_triton))
+KERNELS = (HOPPER, Kernel("triton", "every call", why_not_triton, lambda run: None, _launch_triton))
 
 
 def why_not(kernel: Kernel, device: torch.device) -> str | None:

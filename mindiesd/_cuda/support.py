@@ -58,6 +58,10 @@ def gpu_problem(device: torch.device) -> str | None:
     return None
 
 
+def why_not_triton(device: torch.device) -> str | None:
+    return triton_problem() or gpu_problem(device)
+
+
 def refuse(problem: str | None) -> None:
     if problem:
         raise RuntimeError(f"mindiesd cannot run this on the GPU: {problem}")

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from .. import __version__
 from .._cuda.attention import KERNELS, describe_kernels
+from .._cuda.support import why_not_triton
 from .._native.loader import native
 from ..testing.accuracy import assert_accurate
 from ..testing.attention import RAINFUSION
@@ -56,12 +57,15 @@ def _cuda() -> dict[str, Any]:
         return {
             "status": status,
             "attention": "\n".join(f"{k.name.capitalize()} would serve {k.serves}" for k in KERNELS),
+            "backward": "Triton would serve every call",
         }
-    kernels = describe_kernels(torch.device("cuda", torch.cuda.current_device()))
+    device = torch.device("cuda", torch.cuda.current_device())
+    kernels, problem = describe_kernels(device), why_not_triton(device)
     return {
         "status": _try_attention("cuda"),
         "device": torch.cuda.get_device_name(),
         "attention": "\n".join(f"{name.capitalize()} {use}" for name, use in kernels.items()),
+        "backward": f"Triton not used: {problem}" if problem else "Triton serves every call",
         "triton": installed_version("triton"),
     }
 

@@ -133,3 +133,4 @@ def test_info_names_the_kernel(kernel):
     report = collect()["cuda"]
     assert report["status"] == "works"
     assert f"{kernel} serves" in report["attention"].lower()
+    assert report["backward"] == "Triton serves every call"
