@@ -5,14 +5,10 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ..ops.tables import Blocking, BlockTables, count_blocks
+from ..ops.tables import Blocking, BlockTables, count_blocks, sample_lengths
 from .run import BackwardRun, copy_engine_can_read
 
 _library = torch.library.Library("mindiesd_internal", "IMPL")
-
-
-def _lengths(x: Tensor, given: list[int] | None) -> list[int]:
-    return given or ([len(x)] if x.dim() == 3 else [x.shape[2]] * len(x))
 
 
 def _unpacked(x: Tensor, first: int, samples: int, length: int) -> Tensor:
@@ -43,7 +39,7 @@ def attend_backward(
     from .kernels.backward import differentiate_run
 
     indices, counts = BlockTables(blocks, counts).lists(Blocking(query, key, block_shape, q_lens, kv_lens))
-    lengths = list(zip(_lengths(query, q_lens), _lengths(key, kv_lens), strict=True))
+    lengths = list(zip(sample_lengths(query, q_lens), sample_lengths(key, kv_lens), strict=True))
     packed, has_work = query.dim() == 3, query.numel() > 0 and indices.numel() > 0
     all_written = has_work and all(all(pair) if packed else pair == (query.shape[2], key.shape[2]) for pair in lengths)
     grads = tuple(x.new_empty(x.shape) if all_written else x.new_zeros(x.shape) for x in (query, key, value))

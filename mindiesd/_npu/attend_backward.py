@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from .._native.loader import native
 from .._torch import without_autocast
-from ..ops.tables import Blocking, BlockTables
+from ..ops.tables import Blocking, BlockTables, sample_lengths
 from .composed_backward import composed_backward
 from .flash import chip_name
 
@@ -30,10 +30,6 @@ def _fits(blocking: Blocking) -> bool:
         if x.numel() == 0 or 0 in lengths or (x.dim() == 4 and any(length != x.shape[2] for length in lengths)):
             return False
     return max(block_shape) <= 2**20 and _cann_has_it()
-
-
-def _lengths(x: Tensor, given: list[int] | None) -> list[int]:
-    return given or ([len(x)] if x.dim() == 3 else [x.shape[2]] * len(x))
 
 
 def attend_backward(
@@ -59,7 +55,7 @@ def attend_backward(
         with without_autocast():
             return composed_backward(grad_out, grad_lse, value, out, lse, tables, blocking, scale, has_means)
 
-    mask, lengths = tables.mask(blocking), (_lengths(query, q_lens), _lengths(key, kv_lens))
+    mask, lengths = tables.mask(blocking), (sample_lengths(query, q_lens), sample_lengths(key, kv_lens))
     size, kv_heads, layout = query.shape[-1], key.shape[1], "TND" if query.dim() == 3 else "BNSD"
     if not (asked_for_lse or has_means):
         with without_autocast():

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._arguments import call_checked
-from . import attend_backward  # noqa: F401  (registers the operator)
 from ._registration import register_step
 from .means import GROUP, Means
 from .tables import Blocking, BlockTables
@@ -42,6 +41,10 @@ def empty_result(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tens
     return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
 
 
+def _empty_gradients(grad_out: Tensor, grad_lse: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in operands[:3])
+
+
 def attention_gradients(
     arguments: dict[str, Any],
     grads: Sequence[Tensor],
@@ -52,7 +55,11 @@ def attention_gradients(
     asked_for_lse: bool,
     has_means: bool = False,
 ) -> dict[str, Tensor | None]:
-    """For any operator that has `query`, `key` and `value`, and saves its outputs."""
+    """For any operator that has `query`, `key` and `value`, and saves its outputs. Each device brings its own kernel.
+
+    With `has_means`, the saved outputs also cover keys that it is not given. Otherwise a device may have left the
+    log-sum-exp NaN, unless the caller `asked_for_lse`.
+    """
     if torch.is_grad_enabled():
         raise RuntimeError("block-sparse attention has no second derivative, so create_graph=True is not supported")
     (out, lse), (grad_out, grad_lse), names = arguments["outputs"], grads, ("query", "key", "value")
@@ -88,4 +95,5 @@ def gradients(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
 
 
 register_step("attend", None, empty_result, gradients, saves_outputs=True)
+register_step("attend_backward", None, _empty_gradients)
 register_step("run_signal_handlers", lambda: None, lambda: None)  # see csrc/ops/interrupt.h

@@ -53,12 +53,14 @@ class BlockTables(NamedTuple):
         return (self.blocks if self.counts is None else self.counts).sum()
 
 
+def sample_lengths(x: Tensor, given: Sequence[int] | None) -> Sequence[int]:
+    return given or ([x.shape[0]] if x.dim() == 3 else [x.shape[2]] * x.shape[0])
+
+
 def _block_counts(x: Tensor, lengths: Sequence[int] | None, block: int) -> tuple[list[int], int]:
     """Of each sample, and of a mask's axis."""
-    if x.dim() == 3:
-        counts = [count_blocks(length, block) for length in lengths or [x.shape[0]]]
-        return counts, max(counts)
-    return [count_blocks(n, block) for n in lengths or [x.shape[2]] * x.shape[0]], count_blocks(x.shape[2], block)
+    counts = [count_blocks(length, block) for length in sample_lengths(x, lengths)]
+    return counts, max(counts) if x.dim() == 3 else count_blocks(x.shape[2], block)
 
 
 def _fake_mask(blocks: Tensor | None, counts: Tensor | None, *blocking: Any) -> Tensor:
