@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..utils import ConfigError, ParametersInvalid
@@ -72,6 +71,8 @@ def _weight_files(folder: Path, stems: list[str]) -> list[Path]:
 
 
 def _open(path: Path) -> Any:
+    from safetensors import SafetensorError, safe_open
+
     if not path.is_file():
         raise ParametersInvalid(f"there is no file {path}")
     try:
@@ -114,6 +115,8 @@ class Checkpoint:
         return self.holds(name) or name in self.description
 
     def tensor(self, name: str) -> Tensor:
+        from safetensors import SafetensorError
+
         if not self.holds(name):
             raise ParametersInvalid(f"the weights of {self.path} lack the tensor {name}")
         try:
