@@ -5,6 +5,7 @@
 
 #include "cpu/isa.h"
 #include "cpu/operands.h"
+#include "cpu/pages.h"
 #include "cpu/tasks.h"
 #include "cpu/tiles.h"
 #include "ops/attention_operators.h"
@@ -162,6 +163,7 @@ class RunAttention {
 AttentionResult attend(const Attention& call, const BlockTables& tables) {
   const BlockTables::Lists lists = narrow_lists(tables);
   const AttentionResult result = allocate_result(call);
+  ask_for_huge_pages(result.out);
   for (const SampleRun& run : call.runs) {
     if (run.q_len > 0 && call.q_heads > 0) RunAttention(call, run, lists, result).compute();
   }

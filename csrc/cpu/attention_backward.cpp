@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "cpu/isa.h"
+#include "cpu/pages.h"
 #include "cpu/tasks.h"
 #include "cpu/tiles.h"
 
@@ -217,7 +218,9 @@ at::Tensor allocate_gradient(const Attention& call, const at::Tensor& x) {
   const bool is_all_written = std::ranges::all_of(call.runs, [&](const SampleRun& run) {
     return has_pairs(call, run) && (call.packed || (run.q_len == call.query.size(2) && run.kv_len == call.key.size(2)));
   });
-  return is_all_written ? at::empty(x.sizes(), x.options()) : at::zeros(x.sizes(), x.options());
+  const at::Tensor gradient = at::empty(x.sizes(), x.options());
+  ask_for_huge_pages(gradient);
+  return is_all_written ? gradient : gradient.zero_();
 }
 
 void find_gradients(const Attention& call, const BlockTables& tables, const SavedResult& saved,

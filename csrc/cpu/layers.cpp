@@ -1,24 +1,16 @@
 // The fused layers on the CPU: spreads rows over ATen's threads.
 #include <ATen/Parallel.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 
 #include "cpu/isa.h"
+#include "cpu/pages.h"
 #include "ops/norm_rope_concat.h"
 
 namespace mindiesd::cpu {
 namespace {
 
 constexpr int64_t kElementsPerThread = 32768;  // less is not worth waking one
-
-// Faulting a fresh output in 4 KiB at a time takes longer than computing it.
-void ask_for_huge_pages(const at::Tensor& out) {
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const auto begin = reinterpret_cast<uintptr_t>(out.storage().data()), end = begin + out.storage().nbytes();
-  const uintptr_t first = (begin + kHugePage - 1) & -kHugePage, last = end & -kHugePage;
-  if (first + kHugePage < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-}
 
 RowBatch first_row_of(RowGrid& grid) {
   const RowProgram& program = grid.program;

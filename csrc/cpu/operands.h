@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 
 #include "cpu/kernels/kernels.h"
+#include "cpu/pages.h"
 
 namespace mindiesd::cpu {
 
@@ -29,7 +30,11 @@ inline at::Tensor with_contiguous_rows(const at::Tensor& tensor) {
   return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
 }
 
-inline at::Tensor byte_buffer(int64_t bytes) { return at::empty({bytes}, at::kByte); }  // ATen aligns to 64 bytes
+inline at::Tensor byte_buffer(int64_t bytes) {
+  const at::Tensor buffer = at::empty({bytes}, at::kByte);  // ATen aligns to 64 bytes
+  ask_for_huge_pages(buffer);
+  return buffer;
+}
 
 // Of a [samples, heads, tokens, ...] view.
 inline Rows rows_from(const at::Tensor& view, int64_t sample, int64_t head, int64_t token) {

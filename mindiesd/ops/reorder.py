@@ -60,7 +60,7 @@ def reorder(x: Tensor, source: Tensor, destination: Tensor | None, tokens_first:
 
 
 def reorder_and_pool(x: Tensor, source: Tensor, destination: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    ordered, tokens = reorder(x, source, destination, False), x.shape[2]
+    ordered, tokens = _ops.reorder(x, source, destination, False), x.shape[2]
     sizes = (tokens - torch.arange(0, tokens, block, device=x.device)).clamp(max=block)
     return ordered, (sums_of(ordered, block) / sizes[:, None]).contiguous()
 

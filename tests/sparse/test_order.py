@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindiesd.ops import windows
+from mindiesd.ops import reorder, windows
 from mindiesd.ops.geometry import Clip, Geometry
 from mindiesd.sparse.request import how_many_to_keep
 
@@ -66,3 +66,30 @@ def test_the_order_is_computed_once_and_is_safe_from_its_callers(device, monkeyp
 @pytest.mark.parametrize(("blocks", "sparsity", "kept"), [(10, 0.7, 3), (100, 0.7, 30), (256, 0.8, 52), (9, 1.0, 1)])
 def test_blocks_to_keep(blocks, sparsity, kept):
     assert how_many_to_keep(blocks, sparsity) == kept
+
+
+VIEWS = {
+    "contiguous": lambda x: x,
+    "tokens_first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "every_other_channel": lambda x: x[..., ::2],
+    "offset": lambda x: x[..., 1:],
+    "expanded": lambda x: x[:1, :1].expand(x.shape),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("tokens_first", [False, True])
+@pytest.mark.parametrize("heads", [(), (2, 3)])
+def test_the_cpus_copy_and_the_plain_one_move_every_token(view, tokens_first, heads):
+    x = VIEWS[view](torch.randn(2, 3, 2100, 6, dtype=torch.bfloat16 if tokens_first else torch.float32))
+    source = torch.rand(*heads, 2100).argsort().repeat_interleave(2, -1)[..., ::2]
+    for form in (torch.ops.mindiesd_internal.reorder, reorder.reorder):
+        out = form(x, source, source.argsort(), tokens_first)
+        assert torch.equal(out, x.gather(2, source[..., None].expand(x.shape)))
+        assert (out.transpose(1, 2) if tokens_first else out).is_contiguous()
+
+
+@pytest.mark.parametrize("source", [[0, 1, 3], [0, -1, 2], [0, 1], [[0, 1, 2]], [0.0, 1.0, 2.0]])
+def test_the_cpus_copy_refuses_a_wrong_order(source):
+    with pytest.raises(RuntimeError, match="invalid argument: source must"):
+        torch.ops.mindiesd_internal.reorder(torch.ones(1, 1, 3, 4), torch.tensor(source), torch.arange(3), False)
