@@ -92,8 +92,10 @@ def cluster_tokens(x: Tensor, *arguments: Any) -> Tensor:
 def summarise_groups(key: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     from .kernels import summaries
 
+    # The widest float32 tiles need more shared memory than consumer GPUs have.
+    fits = key.shape[3] <= (_MOST_CHANNELS // 2 if key.dtype == torch.float32 else _MOST_CHANNELS)
     with without_autocast():
-        return (summaries if key.shape[3] <= _MOST_CHANNELS else plain_summaries).summarise_groups(key, *arguments)
+        return (summaries if fits else plain_summaries).summarise_groups(key, *arguments)
 
 
 for _step in (

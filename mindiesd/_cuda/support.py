@@ -12,13 +12,17 @@ ALLOW_NEWER = "MINDIESD_ALLOW_NEWER_TRITON"
 
 
 @functools.cache
-def triton_version() -> tuple[int, ...] | None:
+def _triton_release() -> tuple[int, ...]:
     """Asks the module, because torch's builds of it go by several package names."""
     if not importlib.util.find_spec("triton"):
-        return None
+        return ()
     import triton
 
-    return Version(triton.__version__).release[:2]
+    return Version(triton.__version__).release
+
+
+def triton_version() -> tuple[int, ...] | None:
+    return _triton_release()[:2] or None
 
 
 @functools.cache
@@ -55,6 +59,8 @@ def triton_problem() -> str | None:
 def gpu_problem(device: torch.device) -> str | None:
     if (number := capability(device)) and number < 80:
         return f"it needs an Ampere GPU (sm_80) or later, and this GPU is sm_{number}"
+    if number and number >= 120 and _triton_release() == (3, 3, 0):
+        return f"Triton 3.3.0 cannot compile for sm_{number}. Install torch 2.7.1 or later, with its Triton"
     return None
 
 

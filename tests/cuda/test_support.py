@@ -51,6 +51,17 @@ def test_a_gpu_before_ampere_is_refused(workload, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("target", "release", "is_refused"),
+    [("sm_120", (3, 3, 0), True), ("sm_120", (3, 3, 1), False), ("sm_100", (3, 3, 0), False)],
+)
+def test_a_triton_that_does_not_know_the_gpu_is_refused(target, release, is_refused, monkeypatch):
+    monkeypatch.setattr(support, "architecture", lambda device: target)
+    monkeypatch.setattr(support, "_triton_release", lambda: release)
+    with pytest.raises(RuntimeError, match="cannot compile for sm_120") if is_refused else nullcontext():
+        support.refuse(support.why_not_triton(torch.device("cuda")))
+
+
+@pytest.mark.parametrize(
     ("version", "allow_newer", "problem"),
     [
         (None, "1", "Triton is not installed"),
