@@ -29,8 +29,11 @@ test:
 	  $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 # `make test` samples these: every GPU target, head size and dtype, and every case of the backward pass.
+# The oldest Triton brings no linker for AMD.
 test-kernels:
-	TEST_EVERY_KERNEL=1 $(MAKE) --no-print-directory test ARGS="tests/cuda $(ARGS)"
+	@command -v ld.lld-19 >/dev/null || { $(SUDO) apt-get update -qq && $(SUDO) apt-get install -y -qq lld-19; }
+	TEST_EVERY_KERNEL=1 TRITON_HIP_LLD_PATH=$$(command -v ld.lld-19) \
+	  $(MAKE) --no-print-directory test ARGS="tests/cuda $(ARGS)"
 
 # For a machine with a GPU or an NPU. It uses the torch that $(PYTHON) already has, and needs no network.
 test-device:

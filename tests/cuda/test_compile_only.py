@@ -26,6 +26,7 @@ USUAL = [
     ("sm_90", "gradients", BF16, 128),
     ("sm_120", "gradients", BF16, 128),
     ("gfx942", "gradients", FP16, 64),
+    ("sm_80", "means", BF16, 128),
     ("sm_120", "means", BF16, 128),
     ("sm_86", "gradients_of_means", BF16, 128),
     ("sm_90", "selection", BF16, 128),
@@ -47,9 +48,8 @@ if EXHAUSTIVE:
         *itertools.product(("sm_86", "sm_120", "gfx942"), ["clustering"], [FP32], (64, 128), [128]),
         *itertools.product(SHARED_MEMORY, ["clustering"], [BF16], [128], [128]),
     ]
-    ENDS += itertools.product(["newest"], SHARED_MEMORY, [128], [128])
-    # Triton 3.3.0 does not know sm_120, and needs ROCm's linker for AMD.
-    ENDS += (("oldest", target, 128, 128) for target in SHARED_MEMORY if target not in ("sm_120", "gfx942"))
+    ENDS += itertools.product(("oldest", "newest"), SHARED_MEMORY, [128], [128])
+    ENDS.remove(("oldest", "sm_120", 128, 128))  # we refuse that pair
 
 
 def compile_for(target, workload, dtype, size, block):

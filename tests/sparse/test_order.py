@@ -81,6 +81,7 @@ VIEWS = {
 @pytest.mark.parametrize("tokens_first", [False, True])
 @pytest.mark.parametrize("heads", [(), (2, 3)])
 def test_the_cpus_copy_and_the_plain_one_move_every_token(view, tokens_first, heads):
+    torch.manual_seed(0)
     x = VIEWS[view](torch.randn(2, 3, 2100, 6, dtype=torch.bfloat16 if tokens_first else torch.float32))
     source = torch.rand(*heads, 2100).argsort().repeat_interleave(2, -1)[..., ::2]
     for form in (torch.ops.mindiesd_internal.reorder, reorder.reorder):

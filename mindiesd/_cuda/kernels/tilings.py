@@ -72,4 +72,6 @@ def choose_tiling(table: _Table, x: Tensor, block_q: int, block_kv: int) -> Tili
     queries, keys, warps, stages = table.get(_family(x), table["hopper"])[(x.shape[3] > 64) + (x.shape[3] > 128)]
     if max(queries, keys) == 128 and max(fitting(block_q, queries), fitting(block_kv, keys)) < 128:
         warps = 4  # they take 64 rows
+    if support.capability(x.device) is None and (support.triton_version() or ()) < (3, 5):
+        stages = min(stages, 2)  # with a third, these versions exceed AMD's shared memory
     return Tiling(fitting(block_q, queries), fitting(block_kv, keys), warps, stages)
