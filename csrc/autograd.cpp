@@ -1,4 +1,4 @@
-// Gradients are written in Python (mindiesd/ops/_gradients.py). This kernel keeps calls that need none out of Python,
+// Gradients are in Python (mindiesd/_registry/gradients.py). This kernel keeps calls that need none out of Python,
 // which would cost more than a small operator does.
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>

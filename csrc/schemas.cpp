@@ -76,14 +76,13 @@ const std::string kPackedArguments =
 
 const std::string kSightArguments = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? spans";
 
-// The steps of attention. The module of mindiesd/ops that a comment names describes them.
+// The steps of attention. The module of mindiesd/_attention or mindiesd/sparse that a comment names describes them.
 const Schema kSteps[] = {
     // attend.py
     {"attend",
      "(Tensor query, Tensor key, Tensor value, Tensor? blocks, Tensor? counts, Tensor? key_means, Tensor? value_means, "
      "Tensor? bias, Tensor? slope, SymInt block, int group, float scale, int inner_precise, bool wants_lse) -> "
      "(Tensor, Tensor)"},
-    // attend_backward.py
     {"attend_backward",
      "(Tensor grad_out, Tensor grad_lse, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor? "
      "blocks, "
@@ -149,11 +148,9 @@ const Schema kSteps[] = {
     {"spoiled_gradients", "(Tensor grad_out, " + kSightArguments + ") -> (Tensor, Tensor, Tensor)"},
 };
 
-// The products of quantised layers. The module of mindiesd/ops that a comment names describes them.
+// The products of quantised layers. mindiesd/_linear describes them.
 const Schema kQuantizedLayers[] = {
-    // linear_int8.py
     {"linear_int8", "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias) -> Tensor"},
-    // linear_mxfp8.py
     {"linear_mxfp8", "(Tensor x, Tensor weight, Tensor weight_scale, Tensor? bias) -> Tensor"},
 };
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from mindiesd._attention.geometry import Clip, Geometry
 from mindiesd.bench.accuracy import candidates, of_an_image, relative_error
 from mindiesd.bench.images import GRID, HEAD_SIZE, MODEL, Layer, photograph, real_layers
 from mindiesd.bench.race import Unavailable
-from mindiesd.ops.geometry import Clip, Geometry
-from mindiesd.sparse import Request, select_blocks
+from mindiesd.sparse import Clustered, Problem, RainFusion, select_blocks
 
 # isort: split
 import torch
@@ -55,10 +55,11 @@ def print_comparison(layers: list[Layer]) -> None:
 def blocks_of(layer: Layer, method: str) -> tuple[Tensor, Tensor]:
     """For the first head: the block that each patch lands in, and the pairs of blocks that are kept."""
     geometry = Geometry(TOKENS, BLOCK, (Clip(1, 1, GRID, GRID),))
-    request = Request(method, geometry, geometry, SPARSITIES[1], HEAD_SIZE**-0.5, protect_first_frame=False)
-    plan, selection = select_blocks(layer[0], layer[1], layer[2], request)
+    problem = Problem(geometry, geometry, SPARSITIES[1], HEAD_SIZE**-0.5)
+    chosen = Clustered() if method == "clustered" else RainFusion(protect_first_frame=False)
+    order, selection = select_blocks(layer[0], layer[1], layer[2], chosen, problem)
     assert selection.tables.blocks is not None
-    return plan.keys.destination.view(-1, TOKENS)[0, 1:].view(GRID, GRID) // BLOCK, selection.tables.blocks[0, 0]
+    return order.keys.destination.view(-1, TOKENS)[0, 1:].view(GRID, GRID) // BLOCK, selection.tables.blocks[0, 0]
 
 
 def save_picture(layer: Layer, image: Tensor | None, path: Path) -> None:

@@ -1,4 +1,4 @@
-// Orders tokens by halving them again and again. mindiesd/ops/clusters.py defines the operator.
+// Orders tokens by halving them again and again. mindiesd/sparse/clustered/clusters.py defines the operator.
 #include <ATen/Parallel.h>
 #include <torch/library.h>
 

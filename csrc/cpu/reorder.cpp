@@ -1,4 +1,4 @@
-// Copies tokens into a method's order on the CPU. mindiesd/ops/reorder.py defines the operator.
+// Copies tokens into a method's order on the CPU. mindiesd/_attention/reorder.py defines the operator.
 #include <torch/library.h>
 
 #include <cstring>

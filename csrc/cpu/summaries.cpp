@@ -1,4 +1,4 @@
-// Summarises the groups of keys on the CPU. mindiesd/ops/summaries.py defines the operator.
+// Summarises the groups of keys on the CPU. mindiesd/sparse/clustered/summaries.py defines the operator.
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>

@@ -23,7 +23,7 @@ void check_four_axes(const at::Tensor& query, const at::Tensor& key, const at::T
   }
 }
 
-// As in mindiesd/ops/dense/checks.py.
+// As in mindiesd/_attention/dense/checks.py.
 void check_scores(const at::Tensor& query, const at::Tensor& key) {
   double scores = key.sym_size(2).maybe_as_int().value_or(1);
   for (const c10::SymInt& size : query.sym_sizes().slice(0, 3)) scores *= size.maybe_as_int().value_or(1);

@@ -5,7 +5,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ..ops.tables import Blocking, BlockTables, count_blocks, sample_lengths
+from .._attention.tables import Blocking, BlockTables, count_blocks, sample_lengths
 from .run import BackwardRun, copy_engine_can_read
 
 _library = torch.library.Library("mindiesd_internal", "IMPL")

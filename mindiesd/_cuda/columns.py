@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.tables import count_blocks, pieces
+from .._attention.tables import count_blocks, pieces
 
 _ENTRIES_PER_SORT = 2**24  # sorting takes about 40 bytes for each
 

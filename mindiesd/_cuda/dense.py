@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops.dense.sdpa import on_our_kernel, register_route, through_sdpa, trains
+from .._attention.dense.sdpa import on_our_kernel, register_route, through_sdpa, trains
 from .attention import HOPPER, why_not
 
 

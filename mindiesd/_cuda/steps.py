@@ -1,17 +1,17 @@
-"""The CUDA forms of the steps around the attention kernel. The modules of `ops` say what each computes."""
+"""The CUDA forms of the steps around the attention kernel. Their plain forms say what each computes."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._attention import reorder as plain_order
+from .._attention.means import Means, empty_pools
+from .._attention.tables import Blocking, BlockTables, count_blocks, pieces
 from .._torch import without_autocast
-from ..ops import best_blocks as plain_selection
-from ..ops import clusters as plain_clusters
-from ..ops import reorder as plain_order
-from ..ops import summaries as plain_summaries
-from ..ops.means import Means, empty_pools
-from ..ops.tables import Blocking, BlockTables, count_blocks, pieces
+from ..sparse.clustered import clusters as plain_clusters
+from ..sparse.clustered import summaries as plain_summaries
+from ..sparse.rainfusion import best_blocks as plain_selection
 
 _PAIRS_PER_PIECE = 2**18
 _MOST_CHANNELS = 128  # the clustering kernels hold a square of the head size on the chip

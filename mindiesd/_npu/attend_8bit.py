@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._attention.attend_8bit import Call, attend_with, fp8_key_block, simulate
+from .._attention.means import GROUP
+from .._attention.tables import Blocking, count_blocks
 from .._torch import without_autocast
-from ..ops.attend_8bit import Call, attend_with, fp8_key_block, simulate
-from ..ops.means import GROUP
-from ..ops.tables import Blocking, count_blocks
 from ..utils import ParametersInvalid
 from .flash import chip_name
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._attention.tables import Blocking, BlockTables, sample_lengths
 from .._native.loader import native
 from .._torch import without_autocast
-from ..ops.tables import Blocking, BlockTables, sample_lengths
 from .composed_backward import composed_backward
 from .flash import chip_name
 

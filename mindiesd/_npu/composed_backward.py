@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.tables import Blocking, BlockTables, count_blocks
+from .._attention.tables import Blocking, BlockTables, count_blocks
 
 _QUERIES_PER_STEP = 128
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.dense.packed import one_by_one
-from ..ops.dense.sdpa import in_chunks, register_route, through_sdpa, token_axis, trains, with_mask
-from ..ops.tables import count_blocks, pieces
+from .._attention.dense.packed import one_by_one
+from .._attention.dense.sdpa import in_chunks, register_route, through_sdpa, token_axis, trains, with_mask
+from .._attention.tables import count_blocks, pieces
 from . import flash
 
 _SCORES_PER_STEP = 2**27

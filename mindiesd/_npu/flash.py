@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.dense.sdpa import token_axis
+from .._attention.dense.sdpa import token_axis
 
 MOST_HEADS, MOST_SEGMENTS = 256, 2048
 _MOST_TOKENS, _MOST_CHANNELS = 2**20, 768

@@ -1,4 +1,4 @@
-"""The NPU's forms of the steps around the attention kernel. The modules of `ops` say what each computes.
+"""The NPU's forms of the steps around the attention kernel. Their plain forms say what each computes.
 
 CANN casts a whole input to float32 before it reduces to that dtype, so these reduce in the input's own.
 """
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._attention import means as plain_means
+from .._attention.dense.sdpa import with_equal_heads
+from .._attention.means import group_sizes, sums_of
+from .._attention.reorder import reorder
+from .._attention.tables import count_blocks, pieces
 from .._torch import without_autocast
-from ..ops import means as plain_means
-from ..ops.dense.sdpa import with_equal_heads
-from ..ops.means import group_sizes, sums_of
-from ..ops.reorder import reorder
-from ..ops.tables import count_blocks, pieces
 from . import flash
 
 _MOST_HALF = torch.finfo(torch.float16).max

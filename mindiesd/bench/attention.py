@@ -13,13 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import attention_forward, ops, sparse_attention
+from .._attention.attend import attend
+from .._attention.geometry import Clip, Geometry
+from .._attention.tables import Blocking, BlockTables, count_blocks
 from .._cuda.attention import HOPPER, SWITCH
-from ..ops.attend import attend
-from ..ops.best_blocks import best_blocks
-from ..ops.geometry import Clip, Geometry
-from ..ops.tables import Blocking, BlockTables, count_blocks
-from ..sparse import Request, select_blocks
-from ..sparse.request import how_many_to_keep
+from ..sparse import Clustered, Method, Problem, RainFusion, select_blocks
+from ..sparse.method import how_many_to_keep
+from ..sparse.rainfusion.best_blocks import best_blocks
 from ..testing.attention import RAINFUSION
 from ..testing.record import Record
 from .memory import peak_growth
@@ -57,15 +57,15 @@ def videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
     yield "720p", Video((21, 45, 80), 40), not on_cpu
 
 
-def request_for(video: Video, sparsity: float, method: str = "rainfusion") -> Request:
+def problem_for(video: Video, sparsity: float) -> Problem:
     geometry = Geometry(math.prod(video.grid), BLOCK, (Clip(0, *video.grid),))
-    return Request(method, geometry, geometry, sparsity, HEAD_SIZE**-0.5)
+    return Problem(geometry, geometry, sparsity, HEAD_SIZE**-0.5)
 
 
-def around_the_kernel(qkv: Tensor, request: Request) -> BlockTables:
+def around_the_kernel(qkv: Tensor, method: Method, problem: Problem) -> BlockTables:
     """All the other steps of sparse_attention."""
-    plan, selection = select_blocks(qkv[0], qkv[1], qkv[2], request)
-    plan.queries.undo(selection.value, tokens_first=False)
+    order, selection = select_blocks(qkv[0], qkv[1], qkv[2], method, problem)
+    order.queries.undo(selection.value, tokens_first=False)
     return selection.tables
 
 
@@ -128,7 +128,7 @@ def has_slow_peers(video: Video, setting: Setting) -> bool:
 
 def _operator_race(record: Record, video: Video, sparsity: float, setting: Setting) -> Race:
     qkv = video.draw(setting)
-    tables = around_the_kernel(qkv, request_for(video, sparsity))
+    tables = around_the_kernel(qkv, RainFusion(), problem_for(video, sparsity))
     indices, counts = tables.lists(blocking_of(qkv))
     if record is RAINFUSION:
         race = Race(partial(ops.rain_fusion_attention, *qkv, None, None, "BNSD", indices, counts))
@@ -161,7 +161,7 @@ def _whole(qkv: Tensor, video: Video, sparsity: float, compensate: bool = False)
 
 def _whole_call_race(video: Video, setting: Setting) -> Race:
     qkv = video.draw(setting)
-    steps = partial(around_the_kernel, qkv, request_for(video, 0.8))
+    steps = partial(around_the_kernel, qkv, RainFusion(), problem_for(video, 0.8))
     tables = steps()
     race = Race(
         _whole(qkv, video, 0.8), alternatives={} if has_slow_peers(video, setting) else _forward(dense_peers(qkv), qkv)
@@ -199,7 +199,7 @@ def _clustered_race(video: Video, setting: Setting) -> Race:
     race = Race(
         partial(sparse_attention, qkv[0], qkv[1], qkv[2], sparse_type="clustered", sparsity=0.9),
         alternatives={"RainFusion at 0.8": _whole(qkv, video, 0.8)},
-        variants={"the other steps alone": partial(around_the_kernel, qkv, request_for(video, 0.9, "clustered"))},
+        variants={"the other steps alone": partial(around_the_kernel, qkv, Clustered(), problem_for(video, 0.9))},
     )
     if has_slow_peers(video, setting):
         race.variants[f"dense, 1 head of {video.heads}"] = partial(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import ops, sparse_attention
+from ..sparse import RainFusion
 from .attention import (
     HEAD_SIZE,
     Attend,
@@ -17,7 +18,7 @@ from .attention import (
     dense_peers,
     flex_peers,
     has_slow_peers,
-    request_for,
+    problem_for,
     videos,
 )
 from .memory import peak_growth
@@ -54,7 +55,7 @@ def _each(run_of: Callable[[Attend], Run], peers: dict[str, Attend]) -> dict[str
 
 def _backward_race(video: Video, sparsity: float, setting: Setting) -> Race:
     qkv = video.draw(setting)
-    tables = around_the_kernel(qkv, request_for(video, sparsity))
+    tables = around_the_kernel(qkv, RainFusion(), problem_for(video, sparsity))
     mask, run_of = tables.mask(blocking_of(qkv)), partial(_backward_alone, qkv, torch.randn_like(qkv[0]))
     race = Race(run_of(lambda q, k, v: ops.block_sparse_attention(q, k, v, mask, scale_value=HEAD_SIZE**-0.5)[0]))
     if not has_slow_peers(video, setting):

@@ -6,8 +6,8 @@ from functools import partial
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import attention_forward
-from ..ops.attend import attend
-from ..ops.tables import BlockTables
+from .._attention.attend import attend
+from .._attention.tables import BlockTables
 from .race import DENSE, Case, DeviceDraw, Race, Setting
 
 _HEADS = 8

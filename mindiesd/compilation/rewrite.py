@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from .._registry.fused_layers import HALF, INTERLEAVE
 from .._torch import detect_fake_mode, without_autocast
-from ..ops.rotary import HALF, INTERLEAVE
 from .editor import Editor, aten, example, memory_order
 from .joint_attention import Joint, find_joints
 from .normalise import outline_of

@@ -19,9 +19,9 @@ from .._arguments import (
     softmax_scale,
     warn_unknown,
 )
+from .._attention.block_scaling import FP8
+from .._attention.dense import check_elements, check_scores, dense_attention, packed_attention
 from ..ops.attention import block_sparse_attention
-from ..ops.block_scaling import FP8
-from ..ops.dense import check_elements, check_scores, dense_attention, packed_attention
 from ..utils import ParametersInvalid
 
 # They pick among the vendor's kernels, and never change the result.

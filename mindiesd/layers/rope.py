@@ -1,7 +1,8 @@
 from torch import Tensor
 
 from .._arguments import as_choice, as_flag, as_tensor
-from ..ops.rotary import HALF, INTERLEAVE, rope
+from .._registry.fused_layers import HALF, INTERLEAVE
+from ..ops.rotary import rope
 from ..utils import ParametersInvalid
 
 _MODES = ("rotated_half", "rotated_interleaved")

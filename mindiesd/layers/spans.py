@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from .._arguments import as_int, as_ints
-from ..ops.geometry import MAX_TOKENS, Clip, Geometry
+from .._attention.geometry import MAX_TOKENS, Clip, Geometry
 from ..utils import ParametersInvalid
 
 

@@ -1,4 +1,4 @@
-"""`sparse_attention`, which turns MindIE-SD's keywords into a request for one of the sparse methods."""
+"""`sparse_attention`, which turns MindIE-SD's keywords into a call of one of the sparse methods."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,14 +18,14 @@ from .._arguments import (
     warn_once,
     warn_unknown,
 )
-from ..ops.attend_8bit import PRECISIONS
-from ..ops.dense import dense_attention
-from ..sparse import METHODS, Request, attend_sparsely
+from .._attention.attend_8bit import PRECISIONS
+from .._attention.dense import dense_attention
+from ..sparse import AdaBSA, Clustered, Method, Problem, RainFusion, attend_sparsely
 from ..utils import ParametersInvalid
 from .quant.attention import dense_in_8_bits
 from .spans import describe_sequences
 
-_SPARSE_TYPES = {"clustered": "clustered", "rf_v2": "rainfusion", "rf_v3": "rainfusion", "ada_bsa": "ada_bsa"}
+_SPARSE_TYPES = ("clustered", "rf_v2", "rf_v3", "ada_bsa")
 # SGLang always sends these. They tune MXFP4, which is refused.
 _INERT_KEYWORDS = ("mxfp4_dst_type_max", "mxfp4_scale_alg")
 
@@ -111,7 +111,6 @@ def sparse_attention(
     scale = softmax_scale(scale, q)
     if sparse_type != "ada_bsa" and (cdf_threshold, keep_sink, keep_recent) != (1, True, True):
         warn_once("sparse_attention ignores cdf_threshold, keep_sink and keep_recent, which are for 'ada_bsa'")
-        cdf_threshold, keep_sink = 1.0, True
     q, k, v = (x.transpose(token_axis, 2) for x in (q, k, v))
     is_causal, compensate = as_truth(is_causal, "is_causal"), as_flag(compensate, "compensate")
     if sparse_type is None:
@@ -130,7 +129,10 @@ def sparse_attention(
         raise ParametersInvalid(f"sparse_type {sparse_type!r} is not supported: use {names} or None")
     if attn_mask is not None or is_causal:
         raise ParametersInvalid(f"attn_mask and is_causal need sparse_type=None, got {sparse_type!r}")
+    protect_first_frame = as_truth(protect_first_frame, "protect_first_frame")
+    method: Method = Clustered() if sparse_type == "clustered" else RainFusion(protect_first_frame, compensate)
     if sparse_type == "ada_bsa":
+        method = AdaBSA(as_share(cdf_threshold, "cdf_threshold"), as_truth(keep_sink, "keep_sink"))
         if video_spans is not None or compensate:
             raise ParametersInvalid("video_spans and compensate do not work with sparse_type 'ada_bsa'")
         if as_int(txt_len, "txt_len"):  # SGLang sends it with every method
@@ -144,21 +146,11 @@ def sparse_attention(
         latent_shape_q=latent_shape_q,
         latent_shape_k=latent_shape_k,
         video_spans=video_spans,
-        needs_grid=METHODS[_SPARSE_TYPES[sparse_type]].needs_grid,
+        needs_grid=method.needs_grid,
     )
-    request = Request(
-        _SPARSE_TYPES[sparse_type],
-        queries,
-        keys,
-        sparsity=as_share(sparsity, "sparsity"),
-        scale=scale,
-        protect_first_frame=as_truth(protect_first_frame, "protect_first_frame"),
-        compensate=compensate,
-        inner_precise=as_int(inner_precise, "inner_precise"),
-        precision=precision,
-        cdf_threshold=as_share(cdf_threshold, "cdf_threshold"),
-        keep_sink=as_truth(keep_sink, "keep_sink"),
+    problem = Problem(
+        queries, keys, as_share(sparsity, "sparsity"), scale, precision, as_int(inner_precise, "inner_precise")
     )
     if q.numel() == 0 or queries.video_tokens == 0 or keys.video_tokens == 0:
         return dense_attention(q, k, v, scale=scale).transpose(token_axis, 2).contiguous()
-    return attend_sparsely(q, k, v, request, tokens_first=token_axis == 1)[0].transpose(token_axis, 2)
+    return attend_sparsely(q, k, v, method, problem, tokens_first=token_axis == 1).out.transpose(token_axis, 2)

@@ -1,5 +1,7 @@
 """Thin typed wrappers of the operators. They raise ParametersInvalid where an operator blames an argument."""
 
+from .._attention import public  # noqa: F401  (it gives the operators their fakes and gradients)
+from .._registry import fused_layers  # noqa: F401
 from .attention import block_sparse_attention, rain_fusion_attention
 from .elementwise import fast_gelu, mul_add, muls_add, residual_gate_add
 from .laser import la, la_preprocess

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 from .._arguments import call_checked
-from ._gradients import by_recomputation
-from ._registration import fake_like_first, register
 
 _ops = torch.ops.mindiesd
 
@@ -28,8 +26,3 @@ def muls_add(x: Tensor, y: Tensor, scale: float) -> Tensor:
 def fast_gelu(x: Tensor) -> Tensor:
     """`x * sigmoid(1.702 * x)`, which is not the tanh form of GELU."""
     return call_checked(_ops.fast_gelu.default, x)
-
-
-register("mul_add", fake_like_first, by_recomputation(torch.addcmul))
-register("residual_gate_add", fake_like_first, by_recomputation(torch.addcmul))
-register("fast_gelu", fake_like_first, by_recomputation(lambda x: x * torch.sigmoid(1.702 * x)))

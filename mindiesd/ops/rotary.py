@@ -1,17 +1,11 @@
 """Rotary position embedding, alone or fused with Q/K norm and concatenation."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .._arguments import call_checked
-from ._gradients import by_recomputation
-from ._registration import fake_like_first, register
-from .norm import norm_formula
 
 _ops = torch.ops.mindiesd
-HALF, INTERLEAVE, QUARTER, INTERLEAVE_HALF = range(4)
 _ROPE_NAMES = {
     "'key'": "'cos'",
     "'value'": "'sin'",
@@ -72,53 +66,3 @@ def norm_rope_concat(
         *(norm_added_query_weight, norm_added_query_bias, norm_added_key_weight, norm_added_key_bias),
         *(rope_sin, rope_cos, norm_type, norm_added_type, rope_type, concat_order, eps, is_training),
     )
-
-
-def _rope_formula(x: Tensor, cos: Tensor, sin: Tensor, mode: int) -> Tensor:
-    if mode == INTERLEAVE_HALF:
-        x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
-    width = x.shape[-1]
-    pairing = {INTERLEAVE: (width // 2, 2, 1), QUARTER: (2, 2, width // 4)}.get(mode, (1, 2, width // 2))
-    first, second = x.unflatten(-1, pairing).unbind(-2)
-    return x * cos + torch.stack([-second, first], -2).flatten(-3) * sin
-
-
-def _norm_rope_concat_formula(*arguments: Any) -> list[Tensor | None]:
-    sin, cos, main_type, added_type, rope_type, order, eps, is_training = arguments[14:]
-    streams: list[Tensor | None] = list(arguments[:6])
-    statistics: list[Tensor | None] = []
-    for slot, (index, norm) in enumerate(((0, main_type), (1, main_type), (3, added_type), (4, added_type))):
-        x, (weight, bias), found = streams[index], arguments[6 + 2 * slot : 8 + 2 * slot], [None, None]
-        if x is not None and norm:
-            streams[index], *both = norm_formula(
-                x, weight if norm in (2, 4) else None, bias if norm == 2 else None, eps, norm <= 2
-            )
-            statistics += both if is_training and norm <= 2 else found
-        else:
-            statistics += found
-    joined: list[Tensor | None] = []
-    for index in range(3):
-        parts = [x for x in (streams[index], streams[index + 3]) if x is not None]
-        y = torch.cat(parts[::-1] if order else parts, 1).transpose(1, 2)
-        if rope_type and index < 2:
-            count = min(cos.shape[0], y.shape[2])
-            rotated = _rope_formula(y[:, :, :count], cos[:count], sin[:count], INTERLEAVE if rope_type == 1 else HALF)
-            y = torch.cat([rotated, y[:, :, count:]], 2)
-        joined.append(y)
-    return joined + statistics
-
-
-def _fake_norm_rope_concat(*arguments: Any) -> tuple[Tensor, ...]:
-    streams: list[Any] = [*arguments, None, None, None][:6]
-    query = arguments[0]
-    outputs = []
-    for main, extra in zip(streams[:3], streams[3:], strict=True):
-        batch, tokens, heads, width = main.shape
-        outputs.append(query.new_empty(batch, heads, tokens + (0 if extra is None else extra.shape[1]), width))
-    for x in (streams[0], streams[1], streams[3], streams[4]):
-        outputs += [query.new_empty((1,) if x is None else (*x.shape[:3], 1), dtype=torch.float32) for _ in range(2)]
-    return tuple(outputs)
-
-
-register("rope", fake_like_first, by_recomputation(_rope_formula))
-register("norm_rope_concat", _fake_norm_rope_concat, by_recomputation(_norm_rope_concat_formula))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._attention.rotation import hadamard
 from ..layers import quant_attention
-from ..ops.rotation import hadamard
 from ._exact import ExactBuffers
 
 _SEED = 1234  # MindIE-SD's

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._arguments import as_tensor
-from ..ops import linear_int8, linear_mxfp8
+from .._linear import int8 as linear_int8
+from .._linear import mxfp8 as linear_mxfp8
 from ..utils import ParametersInvalid
 from ._exact import ExactBuffers
 from .mode import QuantAlgorithm

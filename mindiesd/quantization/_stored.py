@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops.linear_mxfp8 import GROUP, NAN_SCALE
-from ..ops.tables import count_blocks
+from .._attention.tables import count_blocks
+from .._linear.mxfp8 import GROUP, NAN_SCALE
 from ..utils import ParametersInvalid
 from ._attention import QuantizedAttention, head_size
 from ._files import Checkpoint

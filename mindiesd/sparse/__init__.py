@@ -1,6 +1,9 @@
-"""The sparse methods. Each plans an order of the tokens and selects blocks, and all attend through one operator."""
+"""The sparse methods. Each orders the tokens and selects blocks, and all attend through one operator."""
 
-from .methods import METHODS, attend_sparsely, select_blocks
-from .request import Request
+from .ada_bsa import AdaBSA
+from .attend import attend_sparsely, select_blocks
+from .clustered import Clustered
+from .method import Method, Order, Problem
+from .rainfusion import RainFusion
 
-__all__ = ["METHODS", "Request", "attend_sparsely", "select_blocks"]
+__all__ = ["AdaBSA", "Clustered", "Method", "Order", "Problem", "RainFusion", "attend_sparsely", "select_blocks"]

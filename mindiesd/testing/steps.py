@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.tables import Blocking, BlockTables
+from .._attention.tables import Blocking, BlockTables
 from .clustering import CLUSTERING
 from .quantized_linear import QUANTIZED_LINEAR
 from .record import Arguments, Draw

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from mindiesd.ops.attend import attend
-from mindiesd.ops.means import GROUP, Means
-from mindiesd.ops.tables import BlockTables
+from mindiesd._attention.attend import attend
+from mindiesd._attention.means import GROUP, Means
+from mindiesd._attention.tables import BlockTables
 from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase

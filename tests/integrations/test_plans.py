@@ -9,9 +9,9 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
 from mindiesd import ParametersInvalid, calibrate, sparsify
+from mindiesd._attention.geometry import Clip, Geometry
 from mindiesd.integrations.sparsify import Plan, _errors, step
-from mindiesd.ops.geometry import Clip, Geometry
-from mindiesd.sparse import Request, attend_sparsely
+from mindiesd.sparse import Clustered, Problem, RainFusion, attend_sparsely
 
 from .expected import BLOCK, SMALL
 from .toys import Calls, Pipeline, Toy, operands, relative_error, sparse_names, tokens
@@ -26,9 +26,9 @@ def test_the_estimate_is_the_kernels_error_when_it_takes_every_row(method, block
     monkeypatch.setattr(_errors, "_SCORES_PER_STEP", 1)
     (q, _, _), (_, k, v) = operands(247, heads=4), operands(247)
     geometry = Geometry(247, block, (Clip(7, 3, 8, 10),))
-    request = Request(method, geometry, geometry, 0.7, 0.3)
+    request = (Clustered() if method == "clustered" else RainFusion(), Problem(geometry, geometry, 0.7, 0.3))
     exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.3, enable_gqa=True)
-    out, tables = attend_sparsely(q, k, v, request)
+    out, tables, _ = attend_sparsely(q, k, v, *request)
     wanted = torch.stack([(out - exact).square().sum(), exact.square().sum(), tables.count_pairs()])
     torch.testing.assert_close(_errors.try_sparsities(q, k, v, request, [0.1, 0.7])[1], wanted, rtol=1e-4, atol=0)
 

@@ -180,6 +180,6 @@ def test_training_has_no_steps():
 def test_what_the_device_refuses_fails_in_the_first_step():
     pipeline, steps = Pipeline(flow()), []
     sparsify(pipeline, **SMALL, dense_steps=20)
-    with mock.patch("mindiesd.sparse.methods.MAX_BLOCKS", 2), pytest.raises(ParametersInvalid, match="key blocks"):
+    with mock.patch("mindiesd.sparse.attend.MAX_BLOCKS", 2), pytest.raises(ParametersInvalid, match="key blocks"):
         pipeline(30, after_step=steps.append)
     assert not steps

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from mindiesd import ParametersInvalid, sparse_attention
-from mindiesd.ops import means
-from mindiesd.ops.clusters import LONG_SEQUENCE
-from mindiesd.ops.geometry import Clip, Geometry
-from mindiesd.ops.windows import window_order
+from mindiesd._attention import means
+from mindiesd._attention.geometry import Clip, Geometry
+from mindiesd.sparse.clustered.clusters import LONG_SEQUENCE
+from mindiesd.sparse.rainfusion.windows import window_order
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import Draw, to_device

@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mindiesd._attention.tables import Blocking, BlockTables
 from mindiesd._npu.composed_backward import composed_backward
-from mindiesd.ops.tables import Blocking, BlockTables
 from mindiesd.testing.accuracy import assert_accurate
 from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase

@@ -6,7 +6,8 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization import MappingType, choose_qparams_affine, quantize_affine
 
-from mindiesd.ops import linear_int8, linear_mxfp8
+from mindiesd._linear import int8 as linear_int8
+from mindiesd._linear import mxfp8 as linear_mxfp8
 
 from .toys import tokens
 

@@ -9,10 +9,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from mindiesd import ParametersInvalid
+from mindiesd._linear import int8 as linear_int8
+from mindiesd._linear import mxfp8 as linear_mxfp8
 from mindiesd.bench import SUBJECTS
 from mindiesd.bench.race import Setting
 from mindiesd.bench.timing import time_race
-from mindiesd.ops import linear_int8, linear_mxfp8
 
 from .checks import (
     INT8,

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from mindiesd import ParametersInvalid, quant_attention, sparse_attention
-from mindiesd.ops.attend import attend
-from mindiesd.ops.attend_8bit import attend_8bit
-from mindiesd.ops.block_scaling import FP8, Format, rounded
-from mindiesd.ops.means import Means
-from mindiesd.ops.rotation import hadamard
-from mindiesd.ops.tables import BlockTables
+from mindiesd._attention.attend import attend
+from mindiesd._attention.attend_8bit import attend_8bit
+from mindiesd._attention.block_scaling import FP8, Format, rounded
+from mindiesd._attention.means import Means
+from mindiesd._attention.rotation import hadamard
+from mindiesd._attention.tables import BlockTables
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.record import Draw
 from mindiesd.testing.rounding import quantise

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindiesd import ParametersInvalid, sparse_attention, sparsify
-from mindiesd.ops.heaviest_blocks import Rule, keep_by_weight
+from mindiesd.sparse.ada_bsa.heaviest_blocks import Rule, keep_by_weight
 from mindiesd.testing import rounding
 from mindiesd.testing.record import Draw
 

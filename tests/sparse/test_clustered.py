@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindiesd import ParametersInvalid, sparse_attention
-from mindiesd.ops import clusters
-from mindiesd.ops.geometry import Clip, Geometry
-from mindiesd.sparse import Request, select_blocks
+from mindiesd._attention.geometry import Clip, Geometry
+from mindiesd.sparse import Clustered, Problem, select_blocks
+from mindiesd.sparse.clustered import clusters
 from mindiesd.testing import clustering
 from mindiesd.testing.accuracy import assert_accurate
 
@@ -49,14 +49,14 @@ def selection_of(q, k, v, options, sparsity=0.7):
         return Geometry(tokens, options.get("block_size", 128), tuple(clips) or (Clip(text, 1, 1, tokens - text),))
 
     scale = options.get("scale", q.shape[3] ** -0.5)
-    request = Request("clustered", geometry(q.shape[2]), geometry(k.shape[2]), sparsity, scale)
-    plan, selection = select_blocks(q, k, v, request)
-    return request, plan.queries.source.cpu(), plan.keys.source.cpu(), selection.tables.blocks.cpu()
+    problem = Problem(geometry(q.shape[2]), geometry(k.shape[2]), sparsity, scale)
+    order, selection = select_blocks(q, k, v, Clustered(), problem)
+    return problem, order.queries.source.cpu(), order.keys.source.cpu(), selection.tables.blocks.cpu()
 
 
-def plain_formula(request, q_order, k_order, kept):
+def plain_formula(problem, q_order, k_order, kept):
     """With the order and the choice as constants. They have references of their own, in the steps' records."""
-    block, scale = request.keys.block, request.scale
+    block, scale = problem.keys.block, problem.scale
 
     def attend(q, k, v):
         dtype, shared, wide = q.dtype, q.shape[1] // k.shape[1], torch.promote_types(q.dtype, torch.float32)
@@ -64,8 +64,8 @@ def plain_formula(request, q_order, k_order, kept):
         q, k, v = (
             x.to(wide).take_along_dim(order[..., None], 2) for x, order in ((q, q_order), (k, k_order), (v, k_order))
         )
-        moment = clustering.score_metric(q, torch.arange(request.queries.video_tokens), 1.0)
-        summaries = clustering.summarise_groups(k, v, moment, request.keys.video_tokens, block, 32, scale)
+        moment = clustering.score_metric(q, torch.arange(problem.queries.video_tokens), 1.0)
+        summaries = clustering.summarise_groups(k, v, moment, problem.keys.video_tokens, block, 32, scale)
         keys, values, bias, _, slope = summaries
         keys, values, slope = (x.to(dtype).to(wide) for x in (keys, values, slope))
         rows = kept[:, :, torch.arange(q.shape[2]) // block]
@@ -133,11 +133,11 @@ def test_the_plain_order_and_the_cpus_equal_the_reference(tokens, block, size):
 def test_the_budget_is_met_and_text_stays_exact(name, device):
     *tokens, options = CALLS[name]
     q, k, v = operands(*tokens)
-    request, q_order, _, kept = selection_of(*(x.to(device) for x in (q, k, v)), options)
-    video, free = request.keys.video_tokens, request.keys.video_tokens // 128
+    problem, q_order, _, kept = selection_of(*(x.to(device) for x in (q, k, v)), options)
+    video, free = problem.keys.video_tokens, problem.keys.video_tokens // 128
     assert kept[:, :, :free, :free].sum((2, 3)).unique().tolist() == [math.ceil(0.3 * free**2)]
     assert kept[:, :, :free, :free].any(3).all() and kept[:, :, free:].all() and kept[..., free:].all()
-    text = request.keys.context_of(torch.arange(tokens[0]))
+    text = problem.keys.context_of(torch.arange(tokens[0]))
     assert (q_order[..., video:] == text).all()
     out = clustered(*(x.to(device) for x in (q, k, v)), **options | {"input_layout": "BNSD"})
     assert error(out.cpu()[:, :, text], dense(q, k, v)[:, :, text]) < 1e-3

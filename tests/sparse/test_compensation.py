@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from mindiesd import sparse_attention
-from mindiesd.ops import means
+from mindiesd._attention import means
 from mindiesd.testing.accuracy import assert_accurate
 
 from . import reference

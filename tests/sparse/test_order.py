@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindiesd.ops import reorder, windows
-from mindiesd.ops.geometry import Clip, Geometry
-from mindiesd.sparse.request import how_many_to_keep
+from mindiesd._attention import reorder
+from mindiesd._attention.geometry import Clip, Geometry
+from mindiesd.sparse.method import how_many_to_keep
+from mindiesd.sparse.rainfusion import windows
 
 from . import reference
 

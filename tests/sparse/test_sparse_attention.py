@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mindiesd import ParametersInvalid, sparse_attention
-from mindiesd.ops.best_blocks import best_blocks
-from mindiesd.ops.tables import Blocking
+from mindiesd._attention.tables import Blocking
+from mindiesd.sparse.rainfusion.best_blocks import best_blocks
 from mindiesd.testing.accuracy import assert_accurate
 
 from ..helpers import peak_bytes

@@ -104,7 +104,7 @@ constexpr int kSampleTokens = 256, kRefinements = 6;
 // One group of keys, for csrc/cpu/summaries.cpp. The two squares have rows of padded_dim(dim) floats, and that many
 // rows.
 constexpr int kMaxGroup = 32;
-constexpr float kVarianceUnit = 4, kBiasGain = 3;  // as in mindiesd/ops/summaries.py
+constexpr float kVarianceUnit = 4, kBiasGain = 3;  // as in mindiesd/sparse/clustered/summaries.py
 
 struct Group {
   Rows key, value;

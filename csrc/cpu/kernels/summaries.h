@@ -1,4 +1,4 @@
-// What stands in for one group of keys. mindiesd/ops/summaries.py gives the formula.
+// What stands in for one group of keys. mindiesd/sparse/clustered/summaries.py gives the formula.
 #pragma once
 
 #include "cpu/kernels/clusters.h"

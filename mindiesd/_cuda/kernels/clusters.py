@@ -1,11 +1,11 @@
-"""The order of mindiesd.ops.clusters in one launch per level, with one program per head and cut."""
+"""The order of mindiesd.sparse.clustered.clusters in one launch per level, with one program per head and cut."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.clusters import REFINEMENTS, SAMPLE_TOKENS, levels
+from ...sparse.clustered.clusters import REFINEMENTS, SAMPLE_TOKENS, levels
 from .launch import launch
 from .tiles import head_of, load_rows
 

@@ -1,4 +1,4 @@
-"""The two forward steps of mindiesd.ops.means, each in one launch."""
+"""The two forward steps of mindiesd._attention.means, each in one launch."""
 
 import triton
 import triton.language as tl

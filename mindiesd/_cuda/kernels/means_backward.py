@@ -1,11 +1,11 @@
-"""mindiesd.ops.means.means_backward in three launches: for the queries, the groups and the slope."""
+"""mindiesd._attention.means.means_backward in three launches: for the queries, the groups and the slope."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops.means import Means
+from ..._attention.means import Means
 from .launch import fitting, fitting_block, launch
 from .query_gradient import MEAN, MODEST, NOTES, SHIFT, TOP
 from .tiles import LOG2_E, dot, head_of, load_rows, store_rows, view_of

@@ -1,11 +1,11 @@
-"""The summaries of mindiesd.ops.summaries in one pass over the keys and values."""
+"""The summaries of mindiesd.sparse.clustered.summaries in one pass over the keys and values."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...ops import summaries
+from ...sparse.clustered import summaries
 from .launch import fitting, launch
 from .tiles import head_of, load_rows
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._torch import sdpa
-from ...sparse.methods import MAX_HEAD_SIZE
+from ...sparse.attend import MAX_HEAD_SIZE
 from ._diffusers import call_backend
 
 SDPA, OURS = "scaled_dot_product_attention", "attention_forward"

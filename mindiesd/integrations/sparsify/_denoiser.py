@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._torch import autograd_engine, current_autograd_node, tree_leaves
-from ...sparse import METHODS
 from ...utils import ModelExecError, ParametersInvalid
 from ._attention import CROSS, Attention
 from ._compiled import enter_directly, write_note
@@ -22,7 +21,7 @@ from ._modules import is_cross, joined, likely_layers, matches
 from ._pieces import Piece
 from ._report import LOCK
 from ._runs import Runs
-from ._settings import Settings
+from ._settings import METHODS, Settings
 from ._steps import Clock, PerThread, Step
 
 _ATTRIBUTE = "_mindiesd_denoiser"

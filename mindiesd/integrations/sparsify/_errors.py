@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._attention.means import GROUP, Means
+from ..._attention.tables import Blocking, count_blocks
 from ..._torch import sdpa, without_autocast
-from ...ops.means import GROUP, Means
-from ...ops.tables import Blocking, count_blocks
-from ...sparse import METHODS, Request
-from ...sparse.request import Selection
+from ...sparse import Method, Problem
+from ...sparse.method import Selection
 
 _MEASURED_ROWS, _CALIBRATED_ROWS = 128, 256
 _SCORES_PER_STEP = 2**22  # bounds the memory
@@ -71,13 +71,15 @@ def _sparse_rows(selection: Selection, rows: Tensor, block: int, scale: float) -
 
 
 @torch.no_grad()
-def try_sparsities(q: Tensor, k: Tensor, v: Tensor, request: Request, sparsities: Sequence[float]) -> Tensor:
+def try_sparsities(
+    q: Tensor, k: Tensor, v: Tensor, request: tuple[Method, Problem], sparsities: Sequence[float]
+) -> Tensor:
     """For each: the squared norms of the error and of the exact result, and the pairs of blocks that it keeps."""
-    method, rows = METHODS[request.method], _spread_rows(q.shape[2], _CALIBRATED_ROWS, q.device)
-    plan, exact = method.plan(q, k, request), _exact(q.index_select(2, rows), k, v, request.scale)
+    (method, problem), rows = request, _spread_rows(q.shape[2], _CALIBRATED_ROWS, q.device)
+    plan, exact = method.order(q, k, problem), _exact(q.index_select(2, rows), k, v, problem.scale)
     moved, found = plan.queries.destination.index_select(-1, rows).expand(*q.shape[:2], -1), []
     for sparsity in sparsities:
-        selection = method.select(q, k, v, plan, request._replace(sparsity=sparsity))
-        error = _sparse_rows(selection, moved, request.keys.block, request.scale) - exact
+        selection = method.select(q, k, v, plan, problem._replace(sparsity=sparsity))
+        error = _sparse_rows(selection, moved, problem.keys.block, problem.scale) - exact
         found.append(torch.stack([error.square().sum(), exact.square().sum(), selection.tables.count_pairs().float()]))
     return torch.stack(found)

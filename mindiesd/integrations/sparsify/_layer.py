@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._attention.tables import count_blocks
 from ..._torch import current_autograd_node, has_storage, version_of
-from ...ops.tables import count_blocks
-from ...sparse import Request, attend_sparsely
+from ...sparse import attend_sparsely
 from ...utils import ModelExecError
 from ._attention import Attention
 from ._errors import measure
 from ._layout import Layout
-from ._pieces import Piece, attend_in_pieces, cut
+from ._pieces import Piece, Request, attend_in_pieces, cut
 from ._report import Tally
 from ._runs import DENSE_STEP
 from ._steps import UNKNOWN, Step
@@ -67,7 +67,7 @@ def pairs_in(pieces: list[Piece], query: Tensor) -> int:
 
 
 def plain_result(q: Tensor, k: Tensor, v: Tensor, request: Request, tokens_first: bool) -> Tensor:
-    return attend_sparsely(q, k, v, request, tokens_first)[0]
+    return attend_sparsely(q, k, v, *request, tokens_first=tokens_first)[0]
 
 
 class Layer(Ticketed):
@@ -114,8 +114,8 @@ class Layer(Ticketed):
             return given.densely(route)
 
         def counted(q: Tensor, k: Tensor, v: Tensor, request: Request, tokens_first: bool) -> Tensor:
-            out, tables = attend_sparsely(q, k, v, request, tokens_first)
-            found.append((tables.count_pairs(), measure(out, q, k, v, request.scale) if denoiser.measures else None))
+            out, tables, _ = attend_sparsely(q, k, v, *request, tokens_first=tokens_first)
+            found.append((tables.count_pairs(), measure(out, q, k, v, request[1].scale) if denoiser.measures else None))
             return out
 
         found: list[tuple[Tensor, Tensor | None]] = []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.geometry import Clip, Geometry, filler_after
+from ..._attention.geometry import Clip, Geometry, filler_after
 
 Grid = tuple[int, int, int]  # frames, height, width
 ANY = -1

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from ..._arguments import softmax_scale
+from ..._attention.geometry import MAX_TOKENS, Geometry
 from ..._torch import sdpa
-from ...ops.geometry import MAX_TOKENS, Geometry
-from ...sparse import METHODS, Request
+from ...sparse import Clustered, Method, Problem, RainFusion
 from ._attention import MASKED, Attention
 from ._layout import Layout, geometry_of
-from ._settings import Settings
+from ._settings import METHODS, Settings
 
 _HIDDEN = -9984.0  # many models hide a key by adding -10000, which bfloat16 rounds to this
 _ROWS_PER_STEP = 8192  # of a mask, which may take gigabytes
+
+
+Request = tuple[Method, Problem]
 
 
 class Piece(NamedTuple):
@@ -33,15 +36,9 @@ class Piece(NamedTuple):
         return q, k, v
 
     def request(self, attention: Attention, settings: Settings, sparsity: float) -> Request:
-        return Request(
-            settings.method,
-            self.geometry,
-            self.geometry,
-            sparsity,
-            softmax_scale(attention.scale, attention.query),
-            protect_first_frame=self.geometry.clips[0].frames > 1,  # an image is all first frame
-            compensate=settings.compensate,
-        )
+        rain = RainFusion(self.geometry.clips[0].frames > 1, settings.compensate)
+        problem = Problem(self.geometry, self.geometry, sparsity, softmax_scale(attention.scale, attention.query))
+        return Clustered() if settings.method == "clustered" else rain, problem
 
 
 def _read_mask(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -126,7 +123,7 @@ def attend_in_pieces(
             out = out.new_empty(queries.transpose(axis, 2).shape).index_copy_(axis, piece.real, out)
             if piece.padding is not None:
                 padded = queries.index_select(2, piece.padding)
-                exact = sdpa(padded, k, v, scale=request.scale, enable_gqa=q.shape[1] != k.shape[1])
+                exact = sdpa(padded, k, v, scale=request[1].scale, enable_gqa=q.shape[1] != k.shape[1])
                 out = out.index_copy_(axis, piece.padding, exact.transpose(axis, 2))
         if piece.blind is not None:
             out = out.masked_fill(piece.blind[None, None].transpose(axis, 2), 0)

@@ -5,9 +5,10 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from ..._arguments import as_choice, as_int
-from ...sparse import METHODS
+from ...sparse import Clustered, RainFusion
 from ...utils import ParametersInvalid
 
+METHODS = {"clustered": Clustered, "rainfusion": RainFusion}
 Steps = int | float  # a count, or a share of the schedule
 
 
@@ -52,7 +53,7 @@ def _as_steps(value: object) -> tuple[Steps, Steps]:
 
 
 _CHECKS: dict[str, Any] = {
-    "method": lambda value: as_choice(value, "method", tuple(name for name in METHODS if METHODS[name].orders_tokens)),
+    "method": lambda value: as_choice(value, "method", tuple(METHODS)),
     "block_size": lambda value: as_int(value, "block_size", minimum=1),
     "min_tokens": lambda value: as_int(value, "min_tokens"),
     "dense_layers": _as_layers,

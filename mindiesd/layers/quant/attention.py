@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from ..._arguments import as_choice, as_int, as_tensor, autocast_operands, check_operands, softmax_scale
-from ...ops.attend_8bit import PRECISIONS, attend_8bit
-from ...ops.dense import check_elements, check_scores, dense_attention
-from ...ops.tables import BlockTables
+from ..._attention.attend_8bit import PRECISIONS, attend_8bit
+from ..._attention.dense import check_elements, check_scores, dense_attention
+from ..._attention.tables import BlockTables
 from ...utils import ParametersInvalid
 
 _NO_WINDOW = 2**31 - 1

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..._arguments import as_choice, as_int, as_tensor, call_checked, warn_unknown
-from ...ops.block_scaling import FP8
-from ...ops.dense import check_elements
-from ...ops.geometry import MAX_TOKENS
+from ..._attention.block_scaling import FP8
+from ..._attention.dense import check_elements
+from ..._attention.geometry import MAX_TOKENS
 from ...utils import ParametersInvalid
 
 __all__ = ["fa_block_quant_preprocess"]

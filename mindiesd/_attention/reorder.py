@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._registration import register_step
+from .._registry import register_step
 from .means import sums_of
 from .tables import count_blocks
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ._registration import register_step
-from .groups import by_heads, group_members, grouped
-from .means import count_groups, locate_tokens
-from .tables import count_blocks, pieces
+from ..._attention.groups import by_heads, group_members, grouped
+from ..._attention.means import count_groups, locate_tokens
+from ..._attention.tables import count_blocks, pieces
+from ..._registry import register_step
 
 # For normal scores of small variance, theory says 4 and 4. A gain of 3 gave less error on a video encoder.
 VARIANCE_UNIT, BIAS_GAIN = 4.0, 3.0  # as in csrc/cpu/kernels/kernels.h

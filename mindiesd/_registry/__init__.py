@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._arguments import cast_if_eligible
 from .._torch import DispatchKey, DispatchKeySet, excluding_keys, has_kernel_for_key, schema_of, without_autocast
-from ._batching import register_batching
-from ._gradients import Backward, register_backward
+from .batching import register_batching
+from .gradients import Backward, register_backward
 
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA", "npu": "AutocastPrivateUse1"}
 _libraries = {

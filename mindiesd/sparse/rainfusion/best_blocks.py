@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._registration import register_step
-from .tables import BlockTables, count_blocks, pieces
+from ..._attention.tables import BlockTables, count_blocks, pieces
+from ..._registry import register_step
 
 _PAIRS_PER_PIECE, _MOST_PIECES = 2**16, 16
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._registration import register_step
+from .._registry import register_step
 from .tables import Blocking, BlockTables, count_blocks, pieces
 
 GROUP = 32

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from .._arguments import call_checked
+from .._registry import fake_like_first, register_step
 from . import attend as unrounded
-from ._registration import fake_like_first, register_step
 from .block_scaling import FP8, Format, rounded, say_it_gains_no_speed
 from .means import GROUP, Means
 from .rotation import hadamard_order, hadamard_signs

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._registration import register_step
-from .groups import by_heads
-from .tables import count_blocks, pieces
+from ..._attention.groups import by_heads
+from ..._attention.tables import count_blocks, pieces
+from ..._registry import register_step
 
 RUN = 8  # tokens
 _SCORES_PER_PIECE = {True: 2**21, False: 2**27}  # by whether the CPU's cache should hold them

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ._gradients import by_recomputation
-from ._registration import register_step
-from .groups import by_heads
+from ..._attention.groups import by_heads
+from ..._registry import register_step
+from ..._registry.gradients import by_recomputation
 
 _SAMPLE = 1021  # a prime, so that it keeps in step with no grid
 _MOST_LENGTHS = 4  # a token counts as at most this many times as long as the mean

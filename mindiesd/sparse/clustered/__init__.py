@@ -1,15 +1,17 @@
 """Clustered attention: tokens grouped by content, the most harmful blocks exact, and the others through their means."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
-from ..ops import clusters, harmful_blocks, metric, summaries  # noqa: F401  (they register the operators)
-from ..ops.geometry import Geometry
-from ..ops.means import GROUP, Means
-from ..ops.reorder import TokenOrder, inverse_of
-from ..ops.tables import BlockTables
-from ..utils import ParametersInvalid
-from .request import Plan, Request, Selection, how_many_to_keep
+from ..._attention.geometry import Geometry
+from ..._attention.means import GROUP, Means
+from ..._attention.reorder import TokenOrder, inverse_of
+from ..._attention.tables import BlockTables
+from ...utils import ParametersInvalid
+from ..method import Method, Order, Problem, Selection, how_many_to_keep
+from . import clusters, harmful_blocks, metric, summaries  # noqa: F401  (they register the operators)
 
 # How much the mean query counts when keys are compared. Of 0 to 3, this gave the least error on a video encoder.
 _MEAN_WEIGHT = 0.4
@@ -47,16 +49,6 @@ def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
-def plan(q: Tensor, k: Tensor, request: Request) -> Plan:
-    k = _for_each_head(k, q)
-    keys = _order(k, request.keys, q, request.queries, _MEAN_WEIGHT)
-    if request.queries.tokens != request.keys.tokens or request.queries.video_tokens != request.keys.video_tokens:
-        # The mean key moves all of a query's scores alike, so it tells no queries apart.
-        return Plan(_order(q, request.queries, k, request.keys, mean_weight=0.0), keys)
-    # A token then shares its block with the keys most like its own, which was better than clustering the queries.
-    return Plan(keys, keys)
-
-
 def _trust(q: Tensor, moment: Tensor) -> Tensor:
     """The slope is linear in the query, and would throw one that dwarfs the others out of the values' range."""
     usual = moment.diagonal(dim1=2, dim2=3).amax(2).sqrt()
@@ -64,24 +56,43 @@ def _trust(q: Tensor, moment: Tensor) -> Tensor:
     return (_MOST_DEVIATIONS * usual / largest).nan_to_num(1).clamp(max=1)[..., None, None]
 
 
-def select(q: Tensor, k: Tensor, v: Tensor, plan: Plan, request: Request) -> Selection:
-    k, v = (plan.keys.apply(_for_each_head(x, q)) for x in (k, v))
-    q = plan.queries.apply(q)
-    rows, columns, block = _free_blocks(request.queries), _free_blocks(request.keys), request.keys.block
-    keep = max(rows, how_many_to_keep(rows * columns, request.sparsity))
-    if keep >= rows * columns:
+@dataclass(frozen=True)
+class Clustered(Method):
+    """It needs no grid, and has no options."""
+
+    order_lifetime = 4
+
+    def order(self, q: Tensor, k: Tensor, problem: Problem) -> Order:
+        k = _for_each_head(k, q)
+        keys = _order(k, problem.keys, q, problem.queries, _MEAN_WEIGHT)
+        if problem.queries.tokens != problem.keys.tokens or problem.queries.video_tokens != problem.keys.video_tokens:
+            # The mean key moves all of a query's scores alike, so it tells no queries apart.
+            return Order(_order(q, problem.queries, k, problem.keys, mean_weight=0.0), keys)
+        # A token then shares its block with the keys most like its own, which was better than clustering the queries.
+        return Order(keys, keys)
+
+    def select(self, q: Tensor, k: Tensor, v: Tensor, order: Order, problem: Problem) -> Selection:
+        k, v = (order.keys.apply(_for_each_head(x, q)) for x in (k, v))
+        q = order.queries.apply(q)
+        rows, columns, block = _free_blocks(problem.queries), _free_blocks(problem.keys), problem.keys.block
+        keep = max(rows, how_many_to_keep(rows * columns, problem.sparsity))
+        if keep >= rows * columns:
+            return Selection(
+                q,
+                k,
+                v,
+                BlockTables(q.new_ones((*q.shape[:2], problem.queries.blocks, problem.keys.blocks), dtype=torch.bool)),
+            )
+        video = problem.queries.video_tokens
+        moment = _ops.score_metric(q, torch.arange(video, device=q.device), 1.0)
+        sizes = {"block": block, "group": GROUP, "scale": problem.scale}
+        keys, values, bias, variance, slope = _ops.summarise_groups(k, v, moment, problem.keys.video_tokens, **sizes)
+        constants = (x.detach() for x in (q, keys, bias, variance))
+        mask = _ops.harmful_blocks(*constants, free_rows=rows, free_columns=columns, keep=keep, **sizes)
         return Selection(
             q,
             k,
             v,
-            BlockTables(q.new_ones((*q.shape[:2], request.queries.blocks, request.keys.blocks), dtype=torch.bool)),
+            BlockTables(mask),
+            Means(keys, values, bias, slope * _trust(q.detach()[:, :, :video], moment.detach())),
         )
-    video = request.queries.video_tokens
-    moment = _ops.score_metric(q, torch.arange(video, device=q.device), 1.0)
-    sizes = {"block": block, "group": GROUP, "scale": request.scale}
-    keys, values, bias, variance, slope = _ops.summarise_groups(k, v, moment, request.keys.video_tokens, **sizes)
-    constants = (x.detach() for x in (q, keys, bias, variance))
-    mask = _ops.harmful_blocks(*constants, free_rows=rows, free_columns=columns, keep=keep, **sizes)
-    return Selection(
-        q, k, v, BlockTables(mask), Means(keys, values, bias, slope * _trust(q.detach()[:, :, :video], moment.detach()))
-    )

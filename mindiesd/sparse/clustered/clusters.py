@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._registration import register_step
-from .groups import by_heads
-from .tables import count_blocks
+from ..._attention.groups import by_heads
+from ..._attention.tables import count_blocks
+from ..._registry import register_step
 
 SAMPLE_TOKENS, REFINEMENTS = 256, 6  # as in csrc/cpu/kernels/kernels.h
 MAX_TOKENS = 2**23  # the NPU sorts their positions as float32 numbers

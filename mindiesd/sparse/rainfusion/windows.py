@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._registration import register_step
-from .geometry import Clip, Geometry, filler_after
-from .reorder import TokenOrder, inverse_of
-from .tables import count_blocks
+from ..._attention.geometry import Clip, Geometry, filler_after
+from ..._attention.reorder import TokenOrder, inverse_of
+from ..._attention.tables import count_blocks
+from ..._registry import register_step
 
 WINDOW = 8
 _on_any_stream: "weakref.WeakValueDictionary[Any, Tensor]" = (

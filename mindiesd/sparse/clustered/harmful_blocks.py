@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._registration import register_step
-from .groups import by_heads, group_members, grouped
-from .tables import count_blocks, pieces
+from ..._attention.groups import by_heads, group_members, grouped
+from ..._attention.tables import count_blocks, pieces
+from ..._registry import register_step
 
 _SCORES_PER_PIECE = {True: 2**18, False: 2**24}  # by whether the CPU's cache should hold them
 _FAR = 1e30  # beyond every logarithm of a harm

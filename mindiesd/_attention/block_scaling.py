@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._arguments import warn_once
-from ._registration import register_step
+from .._registry import register_step
 from .groups import by_heads
 from .tables import count_blocks
 

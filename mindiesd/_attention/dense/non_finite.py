@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._registration import register_step
+from ..._registry import register_step
 from ..tables import count_blocks, pieces
 from .sdpa import filled, token_axis, trains, with_equal_heads
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ._registration import register_step
+from .._registry import register_step
 
 _ops = torch.ops.mindiesd_internal
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._arguments import call_checked, warn_once
+from .._attention.tables import count_blocks, pieces
+from .._registry import register_step
 from .._torch import cpu_has_vnni, int_mm, runs_while_tracing
-from ._registration import register_step
-from .tables import count_blocks, pieces
 
 MOST_FEATURES = 2**17  # longer sums could overflow int32
 _CPU_ROWS = 2048  # with fewer, packing the weight again for each piece would count

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from .._arguments import call_checked, warn_once
+from .._attention.tables import count_blocks, pieces
+from .._registry import register_step
 from .._torch import scaled_mm, without_autocast
-from ._registration import register_step
-from .linear_int8 import empty_product
-from .tables import count_blocks, pieces
+from .int8 import empty_product
 
 GROUP, NAN_SCALE = 32, 255
 _LARGEST, _LARGEST_EXPONENT = 448, 8  # of FP8

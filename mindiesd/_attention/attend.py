@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import call_checked
-from ._registration import register_step
+from .._registry import register_step
 from .means import GROUP, Means
 from .tables import Blocking, BlockTables
 

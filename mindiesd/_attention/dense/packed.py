@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..._arguments import as_ints
+from ..._registry import fake_like_first, register_step
 from ..._torch import DispatchKey, setting_key_excluded
 from ...utils import ParametersInvalid
-from .._registration import fake_like_first, register_step
 from .checks import check_scores
 from .non_finite import without_leaks
 from .sdpa import attend_to_nothing, with_positive_scale

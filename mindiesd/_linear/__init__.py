@@ -1,0 +1,1 @@
+"""The 8-bit products of quantised layers."""

@@ -1,0 +1,74 @@
+"""The path that all methods share: order, select, attend. Tensors are BNSD views."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._attention.attend import attend
+from .._attention.attend_8bit import attend_8bit
+from .._attention.geometry import MAX_TOKENS
+from .._attention.tables import BlockTables
+from ..utils import ParametersInvalid
+from .method import Method, Order, Problem, Selection
+
+# Ten times the tokens of Wan at 720p, with its 40 heads, make about 2^30 pairs of blocks.
+MAX_BLOCKS, MAX_PAIRS, MAX_ELEMENTS = 2**20, 2**32, 2**34 - 1
+MAX_HEAD_SIZE = 256
+
+
+class SparseResult(NamedTuple):
+    out: Tensor
+    tables: BlockTables
+    order: Order
+
+
+def _check_limits(q: Tensor, k: Tensor, problem: Problem) -> None:
+    rows, columns = problem.queries.blocks, problem.keys.blocks
+    for what, found, most in (
+        ("the head size", q.shape[3], MAX_HEAD_SIZE),
+        ("the number of queries", q.shape[2], MAX_TOKENS),
+        ("the number of keys", k.shape[2], MAX_TOKENS),
+        ("the number of elements in q", q.numel(), MAX_ELEMENTS),
+        ("the number of elements in k", k.numel(), MAX_ELEMENTS),
+        ("the number of key blocks", columns, MAX_BLOCKS),
+        (
+            "the number of pairs of blocks, over all samples and heads,",
+            q.shape[0] * q.shape[1] * rows * columns,
+            MAX_PAIRS,
+        ),
+    ):
+        if isinstance(found, int) and found > most:  # a guard would make torch.export refuse an unbounded axis
+            raise ParametersInvalid(f"{what} may be at most {most} for sparse attention, got {found}")
+
+
+def select_blocks(
+    q: Tensor, k: Tensor, v: Tensor, method: Method, problem: Problem, order: Order | None = None
+) -> tuple[Order, Selection]:
+    """Does everything before the attention kernel. It finds an order unless it is given one."""
+    _check_limits(q, k, problem)
+    order = method.order(q, k, problem) if order is None else order
+    return order, method.select(q, k, v, order, problem)
+
+
+def attend_sparsely(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    method: Method,
+    problem: Problem,
+    order: Order | None = None,
+    *,
+    tokens_first: bool = False,
+) -> SparseResult:
+    """With `tokens_first`, the result is a view of a contiguous BSND tensor."""
+    order, (q, k, v, tables, means) = select_blocks(q, k, v, method, problem, order)
+    block, scale, precision = problem.queries.block, problem.scale, problem.precision
+    if precision == "bf16":
+        out, _ = attend(q, k, v, tables, means=means, block=block, scale=scale, inner_precise=problem.inner_precise)
+    else:
+        rotate = precision == "fp8"
+        out = attend_8bit(q, k, v, tables, means=means, block=block, scale=scale, precision=precision, rotate=rotate)
+    del q, k, v, means  # before the result is copied
+    if tokens_first or method.moves_tokens:
+        out = order.queries.undo(out, tokens_first)
+    return SparseResult(out, tables, order)
