@@ -11,7 +11,7 @@ from .._attention.tables import Blocking, BlockTables, count_blocks, pieces
 from .._torch import without_autocast
 from ..sparse.clustered import clusters as plain_clusters
 from ..sparse.clustered import summaries as plain_summaries
-from ..sparse.rainfusion import best_blocks as plain_selection
+from ..sparse.rainfusion import selection as plain_selection
 
 _PAIRS_PER_PIECE = 2**18
 _MOST_CHANNELS = 128  # the clustering kernels hold a square of the head size on the chip

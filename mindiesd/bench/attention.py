@@ -19,7 +19,7 @@ from .._attention.tables import Blocking, BlockTables, count_blocks
 from .._cuda.attention import HOPPER, SWITCH
 from ..sparse import Clustered, Method, Problem, RainFusion, select_blocks
 from ..sparse.method import how_many_to_keep
-from ..sparse.rainfusion.best_blocks import best_blocks
+from ..sparse.rainfusion.selection import best_blocks
 from ..testing.attention import RAINFUSION
 from ..testing.record import Record
 from .memory import peak_growth

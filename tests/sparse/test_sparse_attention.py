@@ -5,7 +5,7 @@ import torch
 
 from mindiesd import ParametersInvalid, sparse_attention
 from mindiesd._attention.tables import Blocking
-from mindiesd.sparse.rainfusion.best_blocks import best_blocks
+from mindiesd.sparse.rainfusion.selection import best_blocks
 from mindiesd.testing.accuracy import assert_accurate
 
 from ..helpers import peak_bytes

@@ -8,7 +8,7 @@ from ..._arguments import as_choice, as_int
 from ...sparse import Clustered, RainFusion
 from ...utils import ParametersInvalid
 
-METHODS = {"clustered": Clustered, "rainfusion": RainFusion}
+METHODS: dict[str, Any] = {"clustered": Clustered, "rainfusion": RainFusion}
 Steps = int | float  # a count, or a share of the schedule
 
 

@@ -12,7 +12,7 @@ from ..._attention.reorder import TokenOrder
 from ..._attention.tables import Blocking, BlockTables
 from ...utils import ParametersInvalid
 from ..method import Method, Order, Problem, Selection, how_many_to_keep
-from .best_blocks import best_blocks
+from .selection import best_blocks
 from .windows import window_order
 
 # The exponent of a block's spread in its rank. Of 0 to 3, this gave the least error on an image encoder.
