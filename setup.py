@@ -21,10 +21,10 @@ NATIVE = Path("mindiesd", "_native")
 
 def import_native(name: str) -> ModuleType:
     """Imports a module of mindiesd._native without importing mindiesd, which needs the libraries."""
-    spec = importlib.util.spec_from_file_location("mindiesd_native", ROOT / NATIVE / "__init__.py")
+    spec = importlib.util.spec_from_file_location("mindiesd_source", ROOT / "mindiesd/__init__.py")
     assert spec is not None
     sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
-    return importlib.import_module(f"{spec.name}.{name}")
+    return importlib.import_module(f"{spec.name}._native.{name}")
 
 
 def ask_installed_torch() -> dict[str, Any] | None:

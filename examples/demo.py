@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mindiesd._attention.geometry import Clip, Geometry
+from mindiesd._files import replacing
 from mindiesd.bench.accuracy import candidates, of_an_image, relative_error
 from mindiesd.bench.images import GRID, HEAD_SIZE, MODEL, Layer, photograph, real_layers
 from mindiesd.bench.race import Unavailable
@@ -76,7 +77,8 @@ def save_picture(layer: Layer, image: Tensor | None, path: Path) -> None:
         kept.imshow(mask, cmap="Blues")
         kept.set(title=f"{name}: blocks kept at sparsity {SPARSITIES[1]}", xlabel="key block", ylabel="query block")
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=90)
+    with replacing(path) as partial:
+        figure.savefig(partial, format=partial.suffix[1:] or "png", dpi=90)
     print(f"Saved a picture of the blocks to {path}")
 
 

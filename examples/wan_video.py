@@ -75,7 +75,9 @@ def main() -> None:
         generator=torch.Generator().manual_seed(options.seed),
     )
     seconds = time.perf_counter() - start
-    export_to_video(result.frames[0], str(options.output), fps=16)
+    with tempfile.TemporaryDirectory(dir=options.output.parent) as folder:  # a failed export keeps an earlier video
+        export_to_video(result.frames[0], str(Path(folder, options.output.name)), fps=16)
+        Path(folder, options.output.name).replace(options.output)
     if sparse is not None:
         print(sparse.report())
     print(f"Generated {len(result.frames[0])} frames in {seconds:.1f} s, and saved them to {options.output}")

@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from .._files import replacing
 from .target import Target
 
 FORMAT = 1
@@ -45,9 +46,8 @@ def read(folder: Path) -> Stamp | None:
 
 
 def write(folder: Path, stamp: Stamp) -> None:
-    partial = folder / f"{FILE_NAME}.partial"
-    partial.write_text(json.dumps(stamp, indent=2) + "\n")
-    partial.replace(folder / FILE_NAME)
+    with replacing(folder / FILE_NAME) as partial:
+        partial.write_text(json.dumps(stamp, indent=2) + "\n")
 
 
 def inventory(folder: Path) -> Stamp:

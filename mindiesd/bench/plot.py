@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .._files import replacing
 from .packages import need
 from .race import DENSE
 
@@ -55,4 +56,5 @@ def save_plot(rows: Sequence[Row], title: str, path: Path) -> None:
         _draw_speed_ups(figure.add_subplot(grid[-1, :]), bars)
     source = "\nOn encoders (V-JEPA 2 for clips, DINOv2 for images), not on generated video. Points are sparsities."
     figure.suptitle(title + source * bool(curves), fontsize="medium")
-    figure.savefig(path, dpi=90)
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=90)

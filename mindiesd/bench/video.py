@@ -15,6 +15,7 @@ from torch.nn.functional import interpolate, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from .. import attention_forward
+from .._files import replacing
 from .._native.locate import cache_root
 from ..utils import logger
 from .packages import need, pretrained
@@ -108,17 +109,22 @@ def _record(clip: str | Path, grid: Grid, device: torch.device) -> dict[str, Ten
 def activations(clip: str | Path, grid: Grid, device: torch.device) -> Activations:
     """In float32 on the host. They take minutes on a CPU, so they are cached by the clip's content."""
     try:
-        digest = hashlib.sha256(clip_path(clip).read_bytes() + repr((MODEL, grid, LAYERS)).encode()).hexdigest()[:16]
+        digest = hashlib.sha256()
+        with clip_path(clip).open("rb") as file:
+            while piece := file.read(2**20):  # a clip may be a whole film
+                digest.update(piece)
+        digest.update(repr((MODEL, grid, LAYERS)).encode())
     except OSError as error:
         raise Unavailable(f"cannot read the clip: {error}") from None
-    path = cache_root() / "activations" / f"{digest}.safetensors"
+    path = cache_root() / "activations" / f"{digest.hexdigest()[:16]}.safetensors"
     try:
         found = load_file(path)
     except (OSError, SafetensorError):
         found = _record(clip, grid, device)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            save_file(found, path)
+            with replacing(path) as partial:
+                save_file(found, partial)
         except (OSError, SafetensorError) as error:
             logger.warning("the activations are not cached: %s", error)
     return Activations([tuple(found[str(layer)]) for layer in LAYERS], found["output"])

@@ -17,7 +17,7 @@ from ..bench.plot import file_types, save_plot
 from ..bench.race import Case, Setting, Unavailable
 from ..bench.timing import reuse_freed_memory, time_race
 from ..testing import RECORDS
-from ..utils import logger
+from ..utils import ParametersInvalid, logger
 from . import options, saved
 from .bench_table import show
 from .environment import describe
@@ -60,8 +60,8 @@ def _check_outputs(save: Path | None, plot: Path | None) -> None:
         if os.path.exists(save) and not (save.is_file() and save.stat().st_size == 0):
             try:
                 saved.read("bench", save) if save.is_file() else options.fail(f"--save must name a file, got {save}")
-            except saved.UnreadableResults as error:
-                options.fail(f"--save replaces only earlier results: {error}")
+            except ParametersInvalid as error:
+                options.fail(f"--save replaces only earlier results: {error.args[0]}")
     if plot:
         if save and os.path.realpath(plot) == os.path.realpath(save):
             options.fail(f"--save and --plot must name different files, got {plot} twice")
@@ -154,8 +154,8 @@ def bench(
     try:
         _check_outputs(save, plot)
         earlier = _earlier_rows(baseline, jobs, target) if baseline else [None] * len(jobs)
-    except (saved.UnreadableResults, Unavailable) as error:
-        options.fail(str(error))
+    except (ParametersInvalid, Unavailable) as error:
+        options.fail(error.args[0])
     if not quick:
         reuse_freed_memory()
     rows, failures = _run(jobs, earlier, rounds, tolerance)

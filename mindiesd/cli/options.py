@@ -19,6 +19,7 @@ from ..testing import RECORDS
 from ..utils.log import printable
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_MOST_CHARACTERS = 2**20
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 Names = Annotated[
@@ -60,10 +61,13 @@ def fail_unknown(kind: str, name: str, known: Sequence[str]) -> NoReturn:
 
 def _read_names(path: Path) -> list[str]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS + 1)
     except (OSError, UnicodeError) as error:
         fail(f"cannot read {path} as UTF-8 text: {error}")
-    return [line.partition("#")[0] for line in lines]
+    if len(text) > _MOST_CHARACTERS:
+        fail(f"a file of names may have at most {_MOST_CHARACTERS} characters, and {path} has more")
+    return [line.partition("#")[0] for line in text.splitlines()]
 
 
 def choose(given: Sequence[str] | None, files: Sequence[Path] | None, extras: Sequence[str] = ()) -> list[str]:

@@ -1,28 +1,59 @@
 """The JSON that `check` and `bench` print and save, and each operator's latest results, which `ops` shows."""
 
 import json
-import math
 import os
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+from .._files import read_json, replacing
 from .._native.locate import cache_root
-from ..utils import logger
+from ..utils import ParametersInvalid, logger
 
 VERSION = 1
 Row = dict[str, Any]
 Document = dict[str, Any]
-_NUMBER, _NOTHING = (int, float), type(None)
-_FIELDS: dict[str, dict[str, Any]] = {  # those that are read back
-    "check": {"operator": str, "dtype": str, "status": str, "error": (*_NUMBER, _NOTHING)},
-    "bench": {"operator": str, "case": str, "dtype": str, "seconds": _NUMBER, "speed_up": (*_NUMBER, _NOTHING)},
-}
+_MOST_BYTES = 2**26
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Version = Annotated[int, Field(ge=1, le=VERSION)]
 
 
-class UnreadableResults(Exception):
-    pass
+@with_config(ConfigDict(extra="allow"))
+class _Fields(TypedDict):
+    """The subclasses name only the fields that are read back."""
+
+
+class _CheckRow(_Fields):
+    operator: str
+    dtype: str
+    status: str
+    error: float | None
+
+
+class _BenchRow(_Fields):
+    operator: str
+    case: str
+    dtype: str
+    seconds: _Positive
+    speed_up: _Positive | None
+
+
+class _Check(_Fields):
+    format: Literal["mindiesd-check"]
+    version: _Version
+    device: str
+    results: list[_CheckRow]
+
+
+class _Bench(_Fields):
+    format: Literal["mindiesd-bench"]
+    version: _Version
+    device: str
+    results: list[_BenchRow]
 
 
 def document(
@@ -45,34 +76,14 @@ def as_text(content: Document) -> str:
 
 
 def write(content: Document, path: Path) -> None:
-    """All or nothing, so that a full disk does not cost the earlier file."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with replacing(path) as partial:
         partial.write_text(as_text(content) + "\n", encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read(kind: str, path: Path) -> Document:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UnreadableResults(f"cannot read {path}: {error}") from None
-    if not isinstance(content, dict) or content.get("format") != f"mindiesd-{kind}":
-        raise UnreadableResults(f"{path} does not hold results of `mindiesd {kind}`")
-    if content.get("version") != VERSION:
-        raise UnreadableResults(f"{path} has version {content.get('version')!r}, and this mindiesd reads {VERSION}")
-    if not isinstance(content.get("results"), list) or not isinstance(content.get("device"), str):
-        raise UnreadableResults(f"{path} lacks its results or its device")
-    for number, row in enumerate(content["results"], 1):
-        for name, types in _FIELDS[kind].items():
-            value = row.get(name, ...) if isinstance(row, dict) else ...
-            is_bad_ratio = name in ("seconds", "speed_up") and isinstance(value, _NUMBER) and not 0 < value < math.inf
-            if not isinstance(value, types) or is_bad_ratio:
-                raise UnreadableResults(f"{path}: result {number} has no valid {name!r}")
-    return content
+    return read_json(
+        path, {"check": _Check, "bench": _Bench}[kind], f"the results of `mindiesd {kind}` in", _MOST_BYTES
+    )
 
 
 def _latest_path(kind: str, device_type: str, operator: str) -> Path:
@@ -100,6 +111,6 @@ def latest(kind: str, device_type: str, operator: str) -> list[Row]:
     path = _latest_path(kind, device_type, operator)
     try:
         return read(kind, path)["results"] if os.path.exists(path) else []
-    except UnreadableResults as error:
-        logger.warning("%s", error)
+    except ParametersInvalid as error:
+        logger.warning("%s", error.args[0])
         return []

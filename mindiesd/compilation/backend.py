@@ -11,6 +11,7 @@ from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
 from .._arguments import as_flag
+from .._files import replacing
 from .._torch import aot_autograd, functorch_config, inductor_mode_options, tree_leaves
 from ..utils import ConfigError, rank0_logger
 from .before_autograd import fix_epsilons, use_fast_gelu
@@ -92,7 +93,8 @@ def _dump(graph: GraphModule, name: str) -> None:
     if CompilationConfig.graph_log_url is not None:
         folder = Path(CompilationConfig.graph_log_url)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{os.getpid()}-{name}.txt").write_text(graph.print_readable(print_output=False), encoding="utf-8")
+        with replacing(folder / f"{os.getpid()}-{name}.txt") as partial:
+            partial.write_text(graph.print_readable(print_output=False), encoding="utf-8")
 
 
 def _with_inductor(

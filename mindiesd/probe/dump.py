@@ -1,7 +1,6 @@
 """The files of a dump. docs/probe.md describes them, and every version ever written must stay readable."""
 
 import contextlib
-import dataclasses
 import fcntl
 import json
 import os
@@ -10,16 +9,40 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import AfterValidator, Discriminator, Field, Tag
 from torch import Tensor
 
+from .._files import parse_json
 from ..utils import ParametersInvalid
 
 FORMAT, VERSION = "mindiesd-probe", 1
 _CALLS = "calls.jsonl"
 SKETCH_SIZE = 8
+_MOST_BYTES, _MOST_LINE_BYTES = 2**34, 2**28  # of one rank's calls, and of one call
+
+
+def _bounded(value: float) -> float:
+    if not abs(value) < 1e200:
+        raise ValueError("should be within ±1e200")
+    return value
+
+
+_Bounded = Annotated[float, AfterValidator(_bounded)]
+
+
+@dataclass(frozen=True)
+class _Header:
+    format: Literal["mindiesd-probe"]
+    version: Annotated[int, Field(le=VERSION)]
+    operators: bool
+
+
+@dataclass(frozen=True)
+class _End:
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,11 +51,11 @@ class Statistics:
     posinf: int
     neginf: int
     nonfinite_at: int  # the sum of their flat indices
-    min: float
-    max: float
-    mean: float
-    rms: float
-    sketch: list[float]
+    min: _Bounded
+    max: _Bounded
+    mean: _Bounded
+    rms: _Bounded
+    sketch: Annotated[list[_Bounded], Field(min_length=SKETCH_SIZE, max_length=SKETCH_SIZE)]
 
 
 @dataclass(frozen=True)
@@ -58,6 +81,12 @@ class Call:
     arguments: dict[str, str] = field(default_factory=dict)
     inputs: dict[str, Summary] = field(default_factory=dict)
     outputs: dict[str, Summary] = field(default_factory=dict)
+
+
+_Line = Annotated[
+    Annotated[Call, Tag("call")] | Annotated[_End, Tag("end")],
+    Discriminator(lambda line: "end" if isinstance(line, dict) and line.get("kind") == "end" else "call"),
+]
 
 
 def _tensor_file(folder: Path, call: Call) -> Path:
@@ -158,51 +187,33 @@ class Run:
             return None
 
 
-def _parse(value: Any, expected: Any, name: str) -> Any:
-    """Builds the dataclasses above from JSON, checking every type. Unknown fields are skipped."""
-    origin, parts = get_origin(expected) or expected, get_args(expected)
-    if type(None) in parts:
-        return None if value is None else _parse(value, parts[0], name)
-    if isinstance(origin, type) and dataclasses.is_dataclass(origin) and isinstance(value, dict):
-        fields = (each for each in dataclasses.fields(origin) if each.name in value)
-        return origin(**{each.name: _parse(value[each.name], each.type, each.name) for each in fields})
-    if type(value) is not origin and not (origin is float and type(value) is int):
-        raise TypeError(f"{name} cannot be {value!r:.40}")
-    if origin is dict:
-        return {key: _parse(item, parts[1], key) for key, item in value.items()}
-    if origin is list:
-        if name == "sketch" and len(value) != SKETCH_SIZE:
-            raise ValueError(f"a sketch has {SKETCH_SIZE} numbers")
-        return [_parse(item, parts[0], name) for item in value]
-    if origin is float and not abs(value) < 1e200:
-        raise ValueError(f"{name} cannot be {value!r:.40}")
-    return value
+def _lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Yields where each line is, and its text."""
+    if path.stat().st_size > _MOST_BYTES:
+        raise UnreadableDump(f"{path} is larger than the limit of {_MOST_BYTES >> 30} GiB")
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_BYTES + 1), b""), 1):
+            if len(line) > _MOST_LINE_BYTES:
+                raise UnreadableDump(f"{path}, line {number} is longer than the limit of {_MOST_LINE_BYTES >> 20} MiB")
+            if text := line.rstrip(b"\0").strip():  # a power cut can leave zeros at the end
+                yield f"{path}, line {number}", text
 
 
 def _read_run(path: Path) -> Run:
-    run = Run(path.parent)
-    # A power cut can leave zeros at the end.
-    lines = [
-        (number, line) for number, line in enumerate(path.read_bytes().rstrip(b"\0").splitlines(), 1) if line.strip()
-    ]
-    for number, line in lines:
+    run, lines = Run(path.parent), _lines(path)
+    for index, (source, line) in enumerate(lines):
         try:
-            entry = json.loads(line)
-            if not isinstance(entry, dict):
-                raise TypeError("expected an object")
-            if number == lines[0][0]:
-                if entry.get("format") != FORMAT:
-                    raise ValueError("this is not a dump of mindiesd.probe")
-                if (version := _parse(entry.get("version"), int, "version")) > VERSION:
-                    raise ValueError(f"format version {version} is newer than {VERSION}; upgrade mindiesd to read it")
-                run.operators = _parse(entry.get("operators"), bool, "operators")
-            elif entry.get("kind") == "end":
-                run.cut = f"it raised {entry['error']}" if entry.get("error") else None
-            else:
-                run.calls.append(_parse(entry, Call, "a call"))
-        except (ValueError, TypeError, RecursionError) as error:
-            if not (number == lines[-1][0] and isinstance(error, json.JSONDecodeError) and line.startswith(b"{")):
-                raise UnreadableDump(f"{path}, line {number}: {error}") from None
+            entry = parse_json(line, _Line if index else _Header, source)
+        except ParametersInvalid as error:
+            if isinstance(error.__cause__, json.JSONDecodeError) and line.startswith(b"{") and not next(lines, None):
+                break  # a crash cut the last line short
+            raise UnreadableDump(error.args[0]) from None
+        if isinstance(entry, _Header):
+            run.operators = entry.operators
+        elif isinstance(entry, _End):
+            run.cut = f"it raised {entry.error}" if entry.error else None
+        else:
+            run.calls.append(entry)
     run.calls.sort(key=lambda call: call.index)  # an asynchronous collective is written late
     return run
 

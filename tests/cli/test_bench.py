@@ -137,12 +137,15 @@ def test_version_1_stays_readable(encoding, mindiesd, pretend, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "has version 2"),
-        ({"format": "other"}, "does not hold results"),
+        ({"version": 2}, "version 2 is newer"),
+        ({"format": "other"}, "should be 'mindiesd-bench'"),
         ({"device": "cuda"}, "was measured on cuda"),
         ({"results": []}, "none of the chosen cases"),
-        ({"results": [3]}, "result 1 has no valid 'operator'"),
-        ({"results": [{"operator": "rope", "case": "FLUX", "dtype": "float32", "seconds": 0}]}, "no valid 'seconds'"),
+        ({"results": [3]}, "'results[0]': should be an object"),
+        (
+            {"results": [{"operator": "rope", "case": "FLUX", "dtype": "float32", "seconds": 0}]},
+            "seconds': should be greater than 0",
+        ),
     ],
 )
 def test_a_bad_baseline_is_refused_before_any_timing(change, message, mindiesd, pretend, tmp_path):

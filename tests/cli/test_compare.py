@@ -249,14 +249,14 @@ def test_version_1_still_opens_and_means_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"version":1', b'"version":2', "line 1: format version 2 is newer than 1"),
-        (b"mindiesd-probe", b"other", "not a dump"),
-        (b'"index":1', b'"index":"../../other"', "line 3: index cannot be"),
+        (b'"version":1', b'"version":2', "line 1: its version 2 is newer"),
+        (b"mindiesd-probe", b"other", "should be 'mindiesd-probe'"),
+        (b'"index":1', b'"index":"../../other"', "line 3: 'call.index': should be"),
         (b'"index":1,', b"", "line 3"),
         (b'"index":1', b"\x80\x04", "line 3"),
-        (b'{"index":1', b'[]\n{"index":1', "line 3: expected an object"),
-        (b'"sketch":[', b'"sketch":[1,', "a sketch has 8 numbers"),
-        (b'"max":7.0', b'"max":NaN', "max cannot be nan"),
+        (b'{"index":1', b'[]\n{"index":1', "line 3: 'call': should be an object"),
+        (b'"sketch":[', b'"sketch":[1,', "sketch': List should have at most 8"),
+        (b'"max":7.0', b'"max":NaN', "max': should be within"),
     ],
 )
 def test_an_unreadable_dump_is_refused(old, new, message, other):

@@ -11,3 +11,11 @@ def test_no_repeated_option_is_lost_in_silence(tmp_path):
     result = CliRunner().invoke(app, words, catch_exceptions=False)
     assert '"rms_norm"' in result.stdout and '"fast_gelu"' in result.stdout
     assert result.stderr == "warning: --sample takes one value, so only its last is used\n"
+
+
+@pytest.mark.parametrize("command", [("check", "--file"), ("bench", "rope", "--quick", "--baseline")], ids=str)
+def test_a_huge_file_is_refused_unread(command, mindiesd, tmp_path):
+    with open(tmp_path / "weights.bin", "wb") as file:
+        file.truncate(2**40)
+    result = mindiesd(*command, file.name)
+    assert result.exit_code == 2 and re.search("at most|the limit", result.stderr)
