@@ -89,6 +89,12 @@ def number_of(autograd_node: Any) -> int:
     return autograd_node._sequence_nr()
 
 
+def plain_name(*names: str) -> str:
+    """Joins modules' names, without what torch.compile, activation checkpointing and FSDP put into them."""
+    wrappers = ("", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return ".".join(part for name in names for part in name.split(".") if part not in wrappers)
+
+
 def wraps_a_compiled_module(module: Any) -> bool:
     return "_orig_mod" in module._modules
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._torch import current_autograd_node, next_node_number, number_of, wraps_a_compiled_module
+from .._torch import current_autograd_node, next_node_number, number_of, plain_name
 
 Frame = tuple[str | None, int]  # a module's path, and how often this step had called it before
 _OUTSIDE: Frame = (None, 0)
@@ -19,11 +19,11 @@ def in_backward() -> bool:
 
 class Position:
     def __init__(self, model: torch.nn.Module) -> None:
-        # torch.compile's wrapper drops out, so that a compiled model has the paths of a plain one.
+        # Wrappers drop out, so that a compiled or checkpointed model has the paths of a plain one.
         self.paths = {
-            id(module): ".".join(part for part in path.split(".") if part != "_orig_mod")
+            id(module): plain_name(path)
             for path, module in model.named_modules()
-            if not wraps_a_compiled_module(module)
+            if all(plain_name(name) for name, _ in module.named_children())
         }
         self._model = model  # keeps those ids taken
         self.step = 0

@@ -6,10 +6,9 @@ from collections import defaultdict
 import torch
 from torch import nn
 
+from .._torch import plain_name
 from ._linear import QuantizedLinear
 
-# What torch.compile, activation checkpointing and peft put into a module's name.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "base_layer")
 _READ_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
@@ -26,7 +25,7 @@ class Modules:
 
     def __init__(self, model: nn.Module) -> None:
         full = dict(model.named_modules(remove_duplicate=False))
-        bare = {joined(*(part for part in name.split(".") if part not in _WRAPPERS)): x for name, x in full.items()}
+        bare = {plain_name(*(p for p in name.split(".") if p != "base_layer")): x for name, x in full.items()}  # peft's
         self.by_name = full | bare
         self.names: dict[nn.Module, list[str]] = defaultdict(list)
         for name, module in self.by_name.items():

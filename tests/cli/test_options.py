@@ -1,3 +1,4 @@
+import pytest
 from typer.testing import CliRunner
 
 from mindiesd.cli import app
@@ -17,5 +18,4 @@ def test_no_repeated_option_is_lost_in_silence(tmp_path):
 def test_a_huge_file_is_refused_unread(command, mindiesd, tmp_path):
     with open(tmp_path / "weights.bin", "wb") as file:
         file.truncate(2**40)
-    result = mindiesd(*command, file.name)
-    assert result.exit_code == 2 and re.search("at most|the limit", result.stderr)
+    assert "1048576" in (said := mindiesd(*command, file.name, code=2)) or "limit of 64 MiB" in said

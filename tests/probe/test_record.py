@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -31,7 +32,7 @@ def test_statistics(tmp_path):
 
 def test_paths_steps_and_repeats(tmp_path):
     shared = torch.nn.ReLU()
-    model = torch.nn.Sequential(torch.nn.Sequential(shared, shared))
+    model = torch.nn.Sequential(checkpoint_wrapper(torch.nn.Sequential(shared, shared)))
     with probe.record(model, tmp_path, steps={0, 2}):
         for _ in range(3):
             model(torch.arange(2.0)).neg()
