@@ -41,8 +41,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, layout: str | None = N
     layout = layout or ("BSND" if token_axis(q) == 1 else "BNSD")
     axis = 2 if layout == "BNSD" else 1
     operands = [x.transpose(1, 2).squeeze(0) if layout == "TND" else x.transpose(axis, 2) for x in (q, k, v)]
+    # Without dropout, `sync` only stops torch_npu from forking a stream that it never joins, which breaks a capture.
     out, maxima, sums, *_ = torch.ops.npu.npu_fusion_attention(
-        *operands, int(q.shape[1]), layout, scale=scale, **options
+        *operands, int(q.shape[1]), layout, scale=scale, sync=True, **options
     )
     return Result((out[None] if layout == "TND" else out).transpose(axis, 2), maxima, sums)
 

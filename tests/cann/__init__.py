@@ -58,6 +58,10 @@ def environment(folder, **settings):
     return inherited | {"LD_LIBRARY_PATH": search_path, "CANN_STAND_IN": str(folder)} | settings
 
 
+def is_950():
+    return os.environ.get("STAND_IN_CHIP", "").startswith("Ascend950")
+
+
 def in_use():
     return "CANN_STAND_IN" in os.environ
 
@@ -85,7 +89,11 @@ class Controls:
         self._library.stand_in_only_count(on)
 
     def pretend_to_capture(self, on):
-        self._library.stand_in_pretend_to_capture(on)
+        import torch
+
+        torch.npu.synchronize()
+        status = self._library.stand_in_pretend_to_capture(on)
+        assert status == 0, f"the capture ends with status {status}: a stream was forked and never joined"
 
     def set_workspace_size(self, size):
         self._library.stand_in_set_workspace_size(ctypes.c_uint64(size))

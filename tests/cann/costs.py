@@ -3,11 +3,12 @@
 The rules follow the source of CANN 8.5 and 9.0.
 """
 
-import os
-
 import torch
 
+from . import is_950
+
 _ALWAYS_WAIT = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_unique", "_unique2"}
+_ON_CHIP_BYTES = 192 * 1024
 _COPIES = {"copy_", "clone", "_to_copy"}
 _OVERWRITE = {"copy_", "fill_", "zero_"}
 _PRODUCTS = {"mm", "bmm", "matmul", "addmm", "baddbmm", "linear"}
@@ -28,7 +29,7 @@ def runs_on_aicpu(name, args, kwargs):
         return len({index.shape for index in tensors[1:]}) > 1
     if name in ("sort", "argsort"):
         return not dtype.is_floating_point
-    if os.environ.get("STAND_IN_CHIP", "").startswith("Ascend950"):
+    if is_950():
         return False
     if name in ("__rshift", "__irshift", "bitwise_right_shift"):
         return True
@@ -46,6 +47,11 @@ def waits(name, args, kwargs, results):
     if name in ("index", "index_put_"):
         return any(index.dtype == torch.bool for index in tensors_in(args[1]))
     return name in _ALWAYS_WAIT or (name == "repeat_interleave" and len(tensors_in(args)) > 1)
+
+
+def kernels(name, args):
+    """CANN composes a few operators of several."""
+    return 3 if name.rstrip("_") == "baddbmm" or (name == "topk" and args[1] == 1) else 1
 
 
 def _bytes(x):
@@ -70,4 +76,9 @@ def bytes_moved(name, args, kwargs, results):
         total += _bytes(results[0]) - _bytes(inputs[0])
     if name in ("sum", "mean", "linalg_vector_norm") and results[0].dtype != inputs[0].dtype:
         total += 2 * inputs[0].numel() * results[0].element_size()  # the whole input is cast first
+    if name.rstrip("_") == "baddbmm":
+        total += 2 * _bytes(results[0])  # the product is stored, and then added
+    if name.rstrip("_") == "scatter" and not is_950():
+        row = args[0].shape[args[1]] * args[0].element_size()
+        total += row // _ON_CHIP_BYTES * _bytes(args[2])  # all the indices are read for each piece of a long row
     return total

@@ -1,6 +1,7 @@
 // Handles, the two-phase call, and the controls that tests reach through ctypes.
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <map>
@@ -142,6 +143,15 @@ aclTensor* aclCreateTensor(const int64_t* shape, uint64_t rank, int dtype, const
 
 aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t size) {
   return injected_failure("array") ? nullptr : track(aclIntArray{{values, values + size}});
+}
+
+aclTensorList* aclCreateTensorList(const aclTensor* const* tensors, uint64_t size) {
+  return track(aclTensorList{{tensors, tensors + size}});
+}
+
+int aclDestroyTensorList(const aclTensorList* list) {
+  if (list) std::ranges::for_each(list->tensors, destroy<aclTensor>);
+  return destroy(list);
 }
 
 int aclDestroyTensor(const aclTensor* tensor) { return destroy(tensor); }

@@ -11,7 +11,7 @@ import warnings
 import torch
 import torch_npu
 
-from . import Controls, costs, fused_attention
+from . import Controls, costs
 
 _LEFT_TO_TORCH_NPU = {"set_", "resize_", "resize_as_", "_unsafe_view", "is_set_to", "record_stream"}
 _LEFT_TO_TORCH_NPU |= {"is_pinned", "_pin_memory", "pin_memory"}
@@ -34,6 +34,13 @@ class Ledger:
         return sum(size for _, size in self.launches)
 
 
+def _kernel_of(entry_point):
+    """Flash attention has other entry points on each chip and for each layout."""
+    if not entry_point.startswith("aclnnFlashAttention"):
+        return entry_point
+    return "flash_attention_grad" if "Grad" in entry_point else "flash_attention"
+
+
 @contextlib.contextmanager
 def counting(only=False):
     """With `only`, nothing is computed and no memory is touched, so the sizes can be a real model's."""
@@ -47,7 +54,7 @@ def counting(only=False):
     finally:
         torch.npu.synchronize()
         _ledgers.pop()
-        ledger.launches += controls.take_launches()
+        ledger.launches += [(_kernel_of(name), size) for name, size in controls.take_launches()]
         controls.only_count(any(outer.only_counts for outer in _ledgers))
 
 
@@ -73,6 +80,7 @@ def _run(name, op, *args, **kwargs):
     ledger = _ledgers[-1]
     results = _run_on_host(op, ledger.only_counts, args, kwargs)
     ledger.launches.append((name, costs.bytes_moved(name, args, kwargs, results)))
+    ledger.launches += [(f"part of {name}", 0)] * (costs.kernels(name, args) - 1)
     ledger.waits += costs.waits(name, args, kwargs, results)
     return results
 
@@ -123,17 +131,6 @@ def _synchronize(device):
         torch.npu.synchronize(device)
 
 
-def _fused_attention(op, *args, **kwargs):
-    named = {argument.name: argument.default_value for argument in op._schema.arguments}
-    named |= dict(zip(named, args, strict=False)) | kwargs
-    nothing = named["query"].new_empty(0)
-    if "dy" in named:
-        gradients = _run("flash_attention_grad", fused_attention.backward, **named)
-        return *gradients, None if named["pse"] is None else torch.empty_like(named["pse"]), nothing
-    dropout_state = [torch.zeros(1, dtype=torch.int64) for _ in range(2)] if "v3" in op.__name__ else (0, 0, 0)
-    return *_run("flash_attention", fused_attention.forward, **named), nothing, *dropout_state
-
-
 def _traced_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     """torch_npu's SDPA fixes every size that it traces, which would hide whether our own code does."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
@@ -145,6 +142,11 @@ def _traced_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causa
 def _matmul_backward(grad, left, right, wanted):
     """torch_npu has its own, and the CPU none. For factors of at least two axes."""
     return (grad @ right.mT).sum_to_size(left.shape), (left.mT @ grad).sum_to_size(right.shape)
+
+
+def _format_cast(x, acl_format, *_):
+    """Between plain formats nothing is copied. Moving a Conv3d asks for a private one, and gets the plain one here."""
+    return x.view_as(x) if acl_format == int(torch_npu.Format.ND) else x.clone()
 
 
 @functools.cache
@@ -164,11 +166,6 @@ def install():
                 library.impl(op, kernel, "PrivateUse1", allow_override=True)
         # On the 950, torch_npu's own form of this calls CANN directly.
         library.impl("softmax.int", torch.ops.aten.softmax.int.decompose, _AUTOGRAD.name, allow_override=True)
-        # Moving a Conv3d asks for a private format. The stand-in keeps the plain one, as torch_npu does by default.
-        own.impl("_npu_format_cast", lambda x, *_: x.clone(), "PrivateUse1", allow_override=True)
-        # torch_npu's own SDPA decides between these and the path that builds every score.
-        for suffix in ("", "_v3", "_grad", "_grad_v3"):
-            op = getattr(torch.ops.npu, f"npu_fusion_attention{suffix}").default
-            own.impl(op, functools.partial(_fused_attention, op), "PrivateUse1", allow_override=True)
+        own.impl("_npu_format_cast", _format_cast, "PrivateUse1", allow_override=True)
     _SDPA.py_impl(_AUTOGRAD)(_traced_attention)
     return library, own

@@ -3,12 +3,14 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
+#include <utility>
 
 #include "stand_in.h"
 
 namespace {
 
-constexpr int kDevices = 2, kNoContext = 107002, kOutOfMemory = 207001;
+constexpr int kDevices = 2, kNoContext = 107002, kUnjoinedStream = 107025, kOutOfMemory = 207001;
 constexpr size_t kDeviceBytes = size_t{8} << 30;
 
 struct Allocation {
@@ -24,6 +26,12 @@ int contexts[kDevices];
 std::mutex allocations_mutex;
 // Never destroyed: torch_npu frees memory while the process exits.
 auto& allocations = *new std::map<const char*, Allocation>;
+
+// A stream that waits for a captured event becomes part of the capture, and must be joined again before it ends.
+std::mutex streams_mutex;
+auto& recording_streams = *new std::map<const void*, const void*>;
+auto& unjoined_streams = *new std::set<const void*>;
+const void* captured_stream;
 
 void* aligned(size_t bytes) { return std::aligned_alloc(512, (bytes / 512 + 1) * 512); }
 
@@ -162,8 +170,31 @@ int aclmdlRICaptureGetInfo(void*, int* status, void**) {
   return 0;
 }
 
+int aclrtRecordEvent(void* event, void* stream) {
+  const std::lock_guard lock(streams_mutex);
+  if (is_capturing) recording_streams[event] = stream;
+  if (is_capturing && !captured_stream) captured_stream = stream;
+  return 0;
+}
+
+int aclrtStreamWaitEvent(void* stream, void* event) {
+  const std::lock_guard lock(streams_mutex);
+  if (!recording_streams.contains(event)) return 0;
+  unjoined_streams.erase(recording_streams[event]);
+  if (stream != captured_stream) unjoined_streams.insert(stream);
+  return 0;
+}
+
 void stand_in_only_count(bool on) { is_only_counting = on; }
-void stand_in_pretend_to_capture(bool on) { is_capturing = on; }
+
+// Returns the status with which CANN would end the capture.
+int stand_in_pretend_to_capture(bool on) {
+  const std::lock_guard lock(streams_mutex);
+  is_capturing = on;
+  captured_stream = nullptr;
+  recording_streams.clear();
+  return std::exchange(unjoined_streams, {}).empty() ? 0 : kUnjoinedStream;
+}
 
 SUCCEEDS(aclrtSetStreamResLimit)
 SUCCEEDS(aclrtResetStreamResLimit)
@@ -180,9 +211,7 @@ SUCCEEDS(aclrtSynchronizeStream)
 SUCCEEDS(aclrtSynchronizeStreamWithTimeout)
 SUCCEEDS(aclrtSynchronizeDeviceWithTimeout)
 SUCCEEDS(aclrtSynchronizeEvent)
-SUCCEEDS(aclrtRecordEvent)
 SUCCEEDS(aclrtResetEvent)
-SUCCEEDS(aclrtStreamWaitEvent)
 SUCCEEDS(aclrtDestroyStream)
 SUCCEEDS(aclrtDestroyStreamForce)
 SUCCEEDS(aclrtDestroyEvent)

@@ -34,6 +34,10 @@ struct aclIntArray {
   std::vector<int64_t> values;
 };
 
+struct aclTensorList {
+  std::vector<const aclTensor*> tensors;
+};
+
 struct aclOpExecutor {
   std::string name;
   uint64_t workspace_size;

@@ -56,8 +56,8 @@ BUDGETS = {
     "A packed batch of 21 segments": (packed, 1, 4.3),
     "`rf_v2`": (sparse(sparse_type="rf_v2"), 230, 18.5),
     "`rf_v2` with `compensate`": (sparse(sparse_type="rf_v2", compensate=True), 230, 37),
-    "`clustered`": (sparse(sparse_type="clustered"), 3900, 250),
-    "`ada_bsa`": (sparse(sparse_type="ada_bsa"), 850, 80),
+    "`clustered`": (sparse(sparse_type="clustered"), 3950, 255),
+    "`ada_bsa`": (sparse(sparse_type="ada_bsa"), 900, 100),
     "`rf_v2`, forward and backward": (trained(sparse(sparse_type="rf_v2")), 280, 43),
 }
 
