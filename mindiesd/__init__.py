@@ -9,7 +9,7 @@ from ._native import loader as _loader  # noqa: F401
 # isort: split
 from . import _cuda, _npu  # noqa: F401
 from .cache_agent import CacheAgent, CacheConfig
-from .integrations.sparsify import calibrate, sparsify
+from .integrations.sparsify import calibrate, register_family, sparsify
 from .layers import (
     Linear,
     RMSNorm,
@@ -47,6 +47,7 @@ __all__ = [
     "quant_attention",
     "quantize",
     "rain_fusion_attention",
+    "register_family",
     "rotary_position_embedding",
     "sparse_attention",
     "sparsify",

@@ -41,6 +41,11 @@ def _check_limits(q: Tensor, k: Tensor, problem: Problem) -> None:
             raise ParametersInvalid(f"{what} may be at most {most} for sparse attention, got {found}")
 
 
+def find_order(q: Tensor, k: Tensor, method: Method, problem: Problem) -> Order:
+    _check_limits(q, k, problem)
+    return method.order(q, k, problem)
+
+
 def select_blocks(
     q: Tensor, k: Tensor, v: Tensor, method: Method, problem: Problem, order: Order | None = None
 ) -> tuple[Order, Selection]:

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
+from mindiesd import sparsify
 from mindiesd.compilation import MindieSDBackend
-from mindiesd.integrations.diffusers import enable_rainfusion
 from mindiesd.testing.accuracy import assert_accurate
 
 from .. import models
@@ -126,7 +126,7 @@ def test_with_rainfusion_enabled(name, graphs):
     """The fusions are those of the dense model, around a sparse attention."""
     model, arguments = build(name, torch.float32, size=16)
     dense, backend = model(**arguments)[0], MindieSDBackend(force=True)
-    enable_rainfusion(model, block_size=8, compensate=name == "wan")
+    sparsify(model, method="rainfusion", min_tokens=0, dense_layers=(), block_size=8, compensate=name == "wan")
     sparse = model(**arguments)[0]
     first_block(model).compile(backend=backend, fullgraph=True)
     assert (model(**arguments)[0] - sparse).norm() < 0.01 * (dense - sparse).norm()

@@ -6,11 +6,17 @@ from unittest import mock
 import torch
 from diffusers import FluxTransformer2DModel
 
+from mindiesd import sparsify
+
 from ..models import TEXT
 from ..sparse import reference
 
 BLOCK = 16
 SMALL = {"block_size": BLOCK, "min_tokens": 0, "dense_layers": ()}  # what makes a tiny model sparse throughout
+
+
+def rainfusion(model, sparsity=0.8, **settings):
+    return sparsify(model, sparsity, **SMALL | {"method": "rainfusion"} | settings)
 
 
 def expected(model, inputs, grids, sparsity=0.8, dense_layers=(), block=BLOCK):

@@ -7,11 +7,10 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from mindiesd import sparsify
-from mindiesd.integrations.diffusers import enable_rainfusion
 
 from .. import models
 from ..models import IMAGE, VIDEO
-from .expected import BLOCK, SMALL, assert_close, differ, expected
+from .expected import BLOCK, SMALL, assert_close, differ, expected, rainfusion
 from .test_plans import FIXTURE, SHARPNESS
 from .toys import TOKENS, WIDTH, Toy, tokens
 
@@ -26,7 +25,7 @@ def fresh_compiler():
 def test_a_whole_model_that_was_compiled_first():
     plain, graphs = models.flux(num_layers=0), CompileCounterWithBackend("aot_eager")
     model = torch.compile(models.flux(num_layers=0), backend=graphs, fullgraph=True)
-    enable_rainfusion(model, dense_steps=1, block_size=BLOCK)
+    rainfusion(model, dense_steps=1)
     for timestep in (900.0, 700.0, 500.0, 900.0, 700.0):
         inputs = models.flux_inputs(timestep)
         wanted = plain(**inputs).sample if timestep == 900 else expected(plain, inputs, IMAGE)
@@ -48,7 +47,7 @@ def test_repeated_blocks_share_one_graph():
 
 def test_text_lengths_compile_nothing_again():
     plain, model = models.hunyuan(num_layers=0), models.hunyuan(num_layers=0)
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     model.single_transformer_blocks[0].compile(backend=(graphs := CompileCounterWithBackend("eager")), fullgraph=True)
     for length in (2, 3, 7):
         inputs = models.hunyuan_inputs(lengths=(length, 7))
@@ -116,6 +115,6 @@ def test_an_exported_program_stands_alone(strict):
 def test_an_exported_model_reads_its_grid_when_it_runs():
     model, inputs = models.flux(num_layers=0), models.flux_inputs(ids=models.image_ids(10, 16))
     wanted = expected(model, inputs, [(1, 10, 16)])
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     program = torch.export.export(model, (), models.flux_inputs() | {"return_dict": False})
     assert_close(program.module()(**inputs, return_dict=False)[0], wanted)

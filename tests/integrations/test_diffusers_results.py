@@ -7,23 +7,21 @@ import torch
 from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
 from peft import LoraConfig
 
-from mindiesd.integrations.diffusers import disable_rainfusion, enable_rainfusion
-
 from .. import models
 from ..models import IMAGE, MODELS, TEXT, VIDEO, image_ids
-from .expected import BLOCK, assert_close, differ, expected
+from .expected import assert_close, differ, expected, rainfusion
 
 
 @torch.no_grad()
 def check(model, inputs, grids):
     dense, wanted = model(**copy.deepcopy(inputs)).sample, expected(model, copy.deepcopy(inputs), grids)
     assert differ(dense, wanted)
-    enable_rainfusion(model, 0.0, block_size=BLOCK)
+    sparse = rainfusion(model, 0.0)
     assert_close(model(**copy.deepcopy(inputs)).sample, dense)
-    enable_rainfusion(model, block_size=BLOCK)
+    sparse = rainfusion(model)
     assert_close(model(**copy.deepcopy(inputs)).sample, wanted)
     assert_close(model(*copy.deepcopy(inputs).values(), return_dict=False)[0], wanted)
-    disable_rainfusion(model)
+    sparse.remove()
     assert torch.equal(model(**inputs).sample, dense)
 
 
@@ -43,7 +41,7 @@ def test_default_settings_in_half_precision(device):
     mask = torch.arange(TEXT + 640) >= torch.tensor([[2], [5]])
     padded = inputs | {"joint_attention_kwargs": {"attention_mask": mask}}
     dense, wanted = model(**padded).sample, expected(model, padded, [(1, 16, 40)], block=128)
-    enable_rainfusion(model.to(device, torch.float16))
+    rainfusion(model.to(device, torch.float16), block_size=128)
     halves = {name: x.to(device, torch.float16) for name, x in inputs.items()}
     result = model(**halves, joint_attention_kwargs={"attention_mask": mask.to(device)}).sample.float().cpu()
     assert (result - wanted).norm() < 0.2 * (dense - wanted).norm()
@@ -70,7 +68,7 @@ def test_hunyuan_image_to_video():
 @torch.no_grad()
 def test_hunyuan_padding_has_no_weight():
     model, inputs = models.hunyuan(), models.hunyuan_inputs()
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     before = model(**inputs).sample
     inputs["encoder_hidden_states"][inputs["encoder_attention_mask"] == 0] = 50.0
     assert torch.equal(model(**inputs).sample, before)
@@ -112,11 +110,11 @@ def test_flux_ip_adapter():
     names = list(model.state_dict())
     check(model, models.flux_inputs() | image, IMAGE)
 
-    enable_rainfusion(model)
+    sparse = rainfusion(model)
     assert list(model.state_dict()) == names
     assert isinstance(model.transformer_blocks[0].attn.processor, FluxIPAdapterAttnProcessor)
     model.transformer_blocks[0].attn.processor.scale = [0.3]  # as set_ip_adapter_scale does
-    disable_rainfusion(model)
+    sparse.remove()
     assert model.transformer_blocks[0].attn.processor is adapter
     assert adapter.scale == [0.3]
 
@@ -130,18 +128,18 @@ def test_flux_ip_adapter_loaded_afterwards():
         | {f"0.to_{x}_ip.bias": torch.randn(32) for x in "kv"},
     }
     model = models.flux()
-    enable_rainfusion(model, block_size=BLOCK)
+    sparse = rainfusion(model)
     model._load_ip_adapter_weights(weights)
     image = {"guidance": None, "joint_attention_kwargs": {"ip_adapter_image_embeds": [torch.randn(2, 1, 6)]}}
     result = model(**copy.deepcopy(models.flux_inputs() | image)).sample
-    disable_rainfusion(model)
+    sparse.remove()
     assert_close(result, expected(model, models.flux_inputs() | image, IMAGE))
 
 
 @torch.no_grad()
 def test_lora_added_afterwards():
     plain, model = models.wan(), models.wan()
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     for each in (plain, model):
         torch.manual_seed(2)
         each.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
@@ -154,7 +152,7 @@ def test_lora_added_afterwards():
 def test_gradients_of_two_calls_with_different_padding(checkpointing):
     plain, model = models.hunyuan(), models.hunyuan()
     calls = [models.hunyuan_inputs(lengths=(5, 2)), models.hunyuan_inputs(lengths=(1, 7))]
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     if checkpointing:
         model.enable_gradient_checkpointing()
     sum(expected(plain, inputs, VIDEO).square().mean() for inputs in calls).backward()

@@ -2,20 +2,19 @@
 
 import copy
 import pickle
-from types import SimpleNamespace
 
 import pytest
 import torch
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch.nn.attention import SDPBackend
 
-from mindiesd import ParametersInvalid
-from mindiesd.integrations.diffusers import disable_rainfusion, enable_rainfusion
+from mindiesd import ParametersInvalid, sparsify
 from mindiesd.utils import ModelExecError
 
 from .. import models
 from ..models import MODELS, TEXT, VIDEO
-from .expected import BLOCK, assert_close, differ, expected
+from .expected import SMALL, assert_close, differ, expected, rainfusion
+from .families import CASES
 from .host_reads import HostReads
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -32,7 +31,7 @@ def per_token_inputs(timestep):
 def test_the_first_steps_of_every_generation_are_dense(case):
     build, inputs, grids = case
     plain, model = build(), build()
-    enable_rainfusion(model, dense_steps=2, block_size=BLOCK)
+    rainfusion(model, dense_steps=2)
     wanted = {t: plain(**inputs(t)).sample for t in (900.0, 700.0)}
     for timestep in (900.0, 900.0, 700.0, 700.0, 500.0, 500.0, 900.0, 700.0, 500.0):  # guidance repeats them
         result = model(**inputs(timestep)).sample
@@ -48,45 +47,45 @@ def test_dense_layers(name, given, layer):
     build, inputs, grids = MODELS[name]
     model = build()
     wanted = expected(model, inputs(), grids, dense_layers=[layer])
-    enable_rainfusion(model, dense_layers=given, block_size=BLOCK)
+    rainfusion(model, dense_layers=given)
     assert_close(model(**inputs()).sample, wanted)
 
 
 def test_a_second_call_replaces_every_setting_and_disabling_leaves_nothing():
     model, inputs = models.wan(), models.wan_inputs()
-    wanted, processors, attributes = expected(model, inputs, VIDEO, 0.5), model.attn_processors, set(vars(model))
-    enable_rainfusion(model, 0.9, dense_steps=5, dense_layers=[0], block_size=32)
-    enable_rainfusion(model, 0.5, block_size=BLOCK)
+    dense, wanted = model(**inputs).sample, expected(model, inputs, VIDEO, 0.5)
+    attributes = [set(vars(module)) for module in model.modules()]
+    sparse = rainfusion(model, 0.9, dense_steps=5, dense_layers=[0], block_size=32)
+    sparse = rainfusion(model, 0.5)
     assert_close(model(**inputs).sample, wanted)
-    disable_rainfusion(model)
-    disable_rainfusion(model)
-    assert model.attn_processors == processors
-    assert set(vars(model)) == attributes
-    assert not model._forward_pre_hooks and not model._forward_hooks
+    sparse.remove()
+    sparse.remove()
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert torch.equal(model(**inputs).sample, dense)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_its_own_steps_and_switch(duplicate):
     model, first, second = models.wan(), models.wan_inputs(900.0), models.wan_inputs(500.0)
-    dense, sparse = model(**second).sample, expected(model, second, VIDEO)
-    enable_rainfusion(model, dense_steps=1, block_size=BLOCK)
+    dense, wanted = model(**second).sample, expected(model, second, VIDEO)
+    rainfusion(model, dense_steps=1)
     other = duplicate(model)
     model(**first)
     assert torch.equal(other(**second).sample, dense)
-    assert_close(model(**second).sample, sparse)
+    assert_close(model(**second).sample, wanted)
     other(**first)
-    assert_close(other(**second).sample, sparse)
-    disable_rainfusion(other)
+    assert_close(other(**second).sample, wanted)
+    rainfusion(other).remove()
     assert torch.equal(other(**second).sample, dense)
-    assert not other._forward_pre_hooks
-    assert_close(model(**second).sample, sparse)
+    assert not any("forward" in vars(module) for module in other.modules())
+    assert_close(model(**second).sample, wanted)
 
 
 def test_cross_attention_that_shares_a_processor_stays_dense():
     model, inputs = models.wan(), models.wan_inputs()
     model.set_attn_processor(WanAttnProcessor())
     wanted = expected(model, inputs, VIDEO)
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     assert_close(model(**inputs).sample, wanted)
 
 
@@ -98,13 +97,13 @@ def test_dense_steps_keep_the_chosen_back_end(chosen_first, monkeypatch):
     monkeypatch.setattr(torch.nn.attention, "sdpa_kernel", lambda kernel: kernels.append(kernel) or choose(kernel))
     if chosen_first:
         model.set_attention_backend("_native_math")
-    enable_rainfusion(model, dense_steps=1, block_size=BLOCK)
+    sparse = rainfusion(model, dense_steps=1)
     if not chosen_first:
         model.set_attention_backend("_native_math")
     model(**models.flux_inputs(900.0))
     assert_close(model(**inputs).sample, wanted)
     assert kernels == [SDPBackend.MATH] * 2
-    disable_rainfusion(model)
+    sparse.remove()
     model(**inputs)
     assert kernels == [SDPBackend.MATH] * 4
 
@@ -119,46 +118,12 @@ def test_only_timesteps_ids_and_masks_wait_for_the_device(name, dense_steps, wai
         second["joint_attention_kwargs"] = {"attention_mask": (torch.arange(TEXT + 160) > 1).expand(2, -1)}
     with HostReads() as plain:
         dense = model(**second).sample
-    enable_rainfusion(model, dense_steps=dense_steps, block_size=BLOCK)
+    sparse = rainfusion(model, dense_steps=dense_steps)
     model(**inputs(900.0))
     with HostReads() as enabled:
         sparse = model(**second).sample
     assert differ(sparse, dense)
     assert enabled.count - plain.count == waits
-
-
-@pytest.mark.parametrize(
-    "bad",
-    [
-        {"sparsity": 1.5},
-        {"sparsity": float("nan")},
-        {"sparsity": "0.8"},
-        {"dense_steps": -1},
-        {"dense_steps": 0.2},
-        {"dense_layers": [2]},
-        {"dense_layers": [-3]},
-        {"dense_layers": 1},
-        {"block_size": 0},
-        {"compensate": "yes"},
-    ],
-    ids=str,
-)
-def test_a_bad_argument_leaves_the_earlier_settings(bad):
-    model, inputs = models.wan(), models.wan_inputs()
-    enable_rainfusion(model, 0.5, block_size=BLOCK)
-    before = model(**inputs).sample
-    with pytest.raises(ParametersInvalid, match=next(iter(bad))):
-        enable_rainfusion(model, **bad)
-    assert torch.equal(model(**inputs).sample, before)
-
-
-@pytest.mark.parametrize("switch", [enable_rainfusion, disable_rainfusion])
-def test_an_unsupported_model(switch):
-    supported = "WanTransformer3DModel, .*FluxTransformer2DModel.*"
-    with pytest.raises(ParametersInvalid, match=f"{supported}, got Linear"):
-        switch(torch.nn.Linear(1, 1))
-    with pytest.raises(ParametersInvalid, match=r"pass the pipeline's \.transformer"):
-        switch(SimpleNamespace(transformer=None))
 
 
 @pytest.mark.parametrize(
@@ -173,9 +138,19 @@ def test_an_unsupported_model(switch):
 )
 def test_flux_inputs_that_are_refused(change, message):
     model = models.flux()
-    enable_rainfusion(model)
+    rainfusion(model)
     with pytest.raises(ParametersInvalid, match=message):
         model(**models.flux_inputs() | change)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_each_layer_builds_anew_is_read_once(mode):
+    model, inputs = CASES["qwen_image"].build(), CASES["qwen_image"].inputs()
+    with mode(), HostReads() as plain:
+        model(**inputs)
+    with sparsify(model, **SMALL, order_lifetime=1), mode(), HostReads() as reads:
+        model(**inputs)
+    assert reads.count - plain.count == 1
 
 
 def test_a_custom_processor():
@@ -184,14 +159,14 @@ def test_a_custom_processor():
 
     model, inputs = models.wan(), models.wan_inputs()
     wanted = expected(model, inputs, VIDEO)
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     model.set_attn_processor(Custom())
     assert_close(model.forward(**inputs).sample, wanted)
 
 
 def test_a_block_on_its_own_never_uses_an_old_layout():
     model = models.wan()
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     with torch.enable_grad():
         model(**models.wan_inputs()).sample.sum().backward()
     with pytest.raises(ModelExecError, match="not one of its blocks"):
@@ -202,7 +177,7 @@ def test_a_mask_that_a_hook_brings_is_honoured():
     model, inputs, mask = models.wan(), models.wan_inputs(), torch.ones(240, 240, dtype=torch.bool).tril()
     model.blocks[0].attn1.register_forward_pre_hook(lambda module, args: (*args[:2], mask, args[3]))
     wanted = expected(model, inputs, VIDEO, dense_layers=[0])
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     assert_close(model(**inputs).sample, wanted)
 
 
@@ -210,6 +185,6 @@ def test_padding_within_the_grid_stays_dense():
     model, mask = models.flux(), (torch.arange(TEXT + 160) < 150).expand(2, -1)
     inputs = models.flux_inputs() | {"joint_attention_kwargs": {"attention_mask": mask}}
     dense = model(**inputs).sample
-    enable_rainfusion(model, block_size=BLOCK)
+    rainfusion(model)
     with pytest.warns(UserWarning, match="padding within the image"):
         assert torch.equal(model(**inputs).sample, dense)

@@ -113,7 +113,7 @@ def pixart():
 def auraflow():
     sizes = {"num_mmdit_layers": 1, "num_single_dit_layers": 1, "joint_attention_dim": 8, "caption_projection_dim": 32}
     return maker("AuraFlowTransformer2DModel", **sizes)(), image_and_text() | {
-        "hidden_states": torch.randn(1, 4, 32, 32)
+        "hidden_states": torch.randn(1, 4, 64, 32)
     }
 
 

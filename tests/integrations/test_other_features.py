@@ -7,6 +7,7 @@ import diffusers
 import peft
 import pytest
 import torch
+from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry, attention_backend
 
 from mindiesd import sparsify
@@ -66,6 +67,26 @@ def test_other_wrappers_come_and_go_in_any_order(add, sparse_first):
         add(model)
     sparse.remove()
     assert torch.equal(result(), dense) and differ(dense, wanted)
+
+
+@pytest.mark.parametrize("sparse_first", [False, True])
+def test_another_librarys_function_mode_still_acts(sparse_first):
+    skip = LayerSkipConfig([1], "transformer_blocks", skip_attention=False, skip_attention_scores=True, skip_ff=False)
+    model, perturbed, inputs = models.qwen_image(), models.qwen_image(), models.qwen_image_inputs()
+    apply_layer_skip(perturbed, skip)
+    changes = [lambda: apply_layer_skip(model, skip), lambda: sparsify(model, 0.0, **SMALL)]
+    for change in changes[:: -1 if sparse_first else 1]:
+        change()
+    assert_close(model(**inputs).sample, perturbed(**inputs).sample)
+    assert differ(model(**inputs).sample, models.qwen_image()(**inputs).sample)
+
+
+def test_a_request_keeps_the_settings_that_it_began_with():
+    model, x = Toy(), tokens()
+    sparse = sparsify(model, **SMALL)
+    wanted = model(x)
+    model.blocks[0].register_forward_hook(lambda *_: sparsify(model, 0.1, **SMALL).remove() or sparse.remove())
+    assert torch.equal(model(x), wanted) and not any("forward" in vars(module) for module in model.modules())
 
 
 def test_a_cache_that_halves_the_batch():
@@ -149,10 +170,14 @@ def test_a_back_end_that_never_calls_sdpa_gets_the_dense_calls(compiled, monkeyp
 @torch.enable_grad()
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_over_two_grids(reentrant):
-    def gradients():
+    def gradients(change=lambda sparse: None):
         model.zero_grad()
         with sparsify(model, **SMALL) as sparse:
-            sum(model(**inputs).sample.square().mean() for inputs in calls).backward()
+            loss = sum(model(**inputs).sample.square().mean() for inputs in calls)
+            later = change(sparse) or sparse
+            loss.backward()
+            later.remove()
+        assert not any("forward" in vars(module) for module in model.modules())
         assert [layer.sparse_calls for layer in sparse.report().layers] == [2, 2]
         return [p.grad for p in model.parameters()]
 
@@ -163,4 +188,5 @@ def test_gradient_checkpointing_over_two_grids(reentrant):
     calls = [models.flux_inputs(), models.flux_inputs(ids=models.image_ids(12, 10))]
     wanted = gradients()
     model.enable_gradient_checkpointing(checkpoint)
-    assert_close(gradients(), wanted)
+    for change in (lambda sparse: None, lambda sparse: sparse.remove(), lambda _: sparsify(model, 0.1, **SMALL)):
+        assert_close(gradients(change), wanted)

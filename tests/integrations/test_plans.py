@@ -8,9 +8,9 @@ import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
-from mindiesd import ParametersInvalid, calibrate, sparsify
+from mindiesd import ParametersInvalid, calibrate, sparse_attention, sparsify
 from mindiesd._attention.geometry import Clip, Geometry
-from mindiesd.integrations.sparsify import Plan, _errors, step
+from mindiesd.integrations.sparsify import Plan, estimates, step
 from mindiesd.sparse import Clustered, Problem, RainFusion, attend_sparsely
 
 from .expected import BLOCK, SMALL
@@ -23,14 +23,16 @@ SHARPNESS = (1.0, 0.5, 3.0, 300.0)  # the sharper attention is, the worse means 
 
 @pytest.mark.parametrize(("method", "block"), [("clustered", 16), ("clustered", 48), ("rainfusion", 16)])
 def test_the_estimate_is_the_kernels_error_when_it_takes_every_row(method, block, monkeypatch):
-    monkeypatch.setattr(_errors, "_SCORES_PER_STEP", 1)
+    monkeypatch.setattr(estimates, "_SCORES_PER_STEP", 1)
     (q, _, _), (_, k, v) = operands(247, heads=4), operands(247)
     geometry = Geometry(247, block, (Clip(7, 3, 8, 10),))
     request = (Clustered() if method == "clustered" else RainFusion(), Problem(geometry, geometry, 0.7, 0.3))
     exact = torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=0.3, enable_gqa=True)
-    out, tables, _ = attend_sparsely(q, k, v, *request)
+    out, tables, order = attend_sparsely(q, k, v, *request)
     wanted = torch.stack([(out - exact).square().sum(), exact.square().sum(), tables.count_pairs()])
-    torch.testing.assert_close(_errors.try_sparsities(q, k, v, request, [0.1, 0.7])[1], wanted, rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        estimates.try_sparsities(q, k, v, *request, order, [0.1, 0.7])[1], wanted, rtol=1e-4, atol=0
+    )
 
 
 def test_it_finds_the_highest_sparsity_within_the_budget():
@@ -121,6 +123,31 @@ def test_a_file_of_version_1():
         model(tokens())
     assert sparse_names(sparse) == ["blocks.1", "blocks.2"]
     assert [layer.kept for layer in sparse.report().layers] == [1, 0.25, 0.5, 1]
+    assert Plan.load(FIXTURE).settings.order_lifetime == 1  # as it was calibrated
+
+
+def test_a_plan_keeps_the_precision_and_counts_its_error(tmp_path):
+    model, (q, k, v) = Calls(), operands()
+    plain, rounded = (calibrate(model, lambda: model(q / 20, k, v), 1, **SMALL, precision=x) for x in ("bf16", "fp8"))
+    rounded.save(tmp_path / "plan.json")
+    with sparsify(model, plan=tmp_path / "plan.json"):
+        result = model(q / 20, k, v)
+    options = {"sparse_type": "clustered", "sparsity": 0.97, "block_size": BLOCK, "precision": "fp8"}
+    assert torch.equal(result, sparse_attention(q / 20, k, v, **options))
+    assert rounded.layers[0].error > max(plain.layers[0].error, relative_error(result, model(q / 20, k, v)))
+
+
+def test_a_share_of_all_the_steps_stays_a_share(tmp_path):
+    (tmp_path / "plan").write_text(FIXTURE.read_text().replace('"share": 0.2', '"share": 1'))
+    assert repr(Plan.load(tmp_path / "plan").settings.dense_steps) == "(1.0, 0)"
+
+
+def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
+    (tmp_path / "plan").write_text("earlier")
+    monkeypatch.setattr("os.fsync", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Plan.load(FIXTURE).save(tmp_path / "plan")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -133,21 +160,17 @@ def test_a_file_as_an_editor_saves_it(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("\n}", "", "damaged, and not valid JSON.*line"),
-        ("{\n", "[" * 100_000, "not valid JSON"),
-        ("mindiesd plan", "other", "is not a plan"),
-        ('"version": 1', '"version": 2', "version 2, which is newer"),
-        ('"version": 1', '"version": "1"', "'version' must be a number"),
-        ('"version": 1', '"version": 1, "version": 1', "'version' appears twice"),
+        ("\n}", "", "not valid JSON.*line"),
+        ("mindiesd plan", "other", "'format': should be 'mindiesd plan'"),
+        ('"version": 1', '"version": 3', "version 3 is newer"),
         ('"layers"', '"layer"', "'layers' is missing"),
-        ("[0.75]", "[75]", r"sparsity of blocks\.1' must be from 0 to 1"),
-        ("[0.75]", "[NaN]", r"sparsity of blocks\.1"),
-        ("[0.75]", "[]", r"sparsity of blocks\.1 is empty"),
-        ("[0.75]", '["dense"]', "must say null for dense"),
-        ('"share": 0.2', '"share": 0.2, "count": 3', "must give the first and the last, as in"),
-        ('{"share": 0.2}', "10", "must give the first and the last, as in"),
-        ("clustered", "best", "damaged: method must be one of"),
-        ('"block_size": 16', '"block_size": 1.5', "whole number"),
+        ("[0.75]", "[75]", r"layers\[0\]\.sparsity\[0\]': should be less than or equal to 1, got 75"),
+        ("[0.75]", "[NaN]", "sparsity.* got nan"),
+        ("[0.75]", "[]", "sparsity.* at least 1 item"),
+        ("[0.75]", '["dense"]', "should be a valid number, got 'dense'"),
+        ('"share": 0.2', '"share": 0.2, "count": 3', 'either "share" or "count"'),
+        ("clustered", "best", "plan: method must be one of"),
+        ('"block_size": 16', '"block_size": 1.5', "'block_size': should be a valid integer"),
         ("blocks.2", "blocks.1", r"'blocks\.1' appears twice"),
         ("blocks.2", "blocks.9", r"another model: this one has no layer 'blocks\.9'"),
         ('"Toy"', '"Wan"', "another model: it was made for Wan"),

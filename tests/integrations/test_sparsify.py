@@ -90,7 +90,7 @@ KEYS = torch.stack([torch.arange(TOKENS) < 200, torch.arange(TOKENS) % 5 > 0])[:
     ids=["keys", "one_sample", "two_axes", "repeated", "queries_too", "infinite", "large"],
 )
 def test_padding_has_no_weight(mask, monkeypatch):
-    monkeypatch.setattr("mindiesd.integrations.sparsify._pieces._ROWS_PER_STEP", 100)
+    monkeypatch.setattr("mindiesd.integrations.sparsify.pieces._ROWS_PER_STEP", 100)
     model, (q, k, v) = Calls(), operands()
     wanted = sdpa(q, k, v, mask)
     for sample in range(2):
@@ -122,7 +122,7 @@ OTHER_MASK = "a mask that is not key padding"
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda q, k, v: sdpa(q[:, :, :99], k, v), "cross-attention"),
+        (lambda q, k, v: sdpa(q, k[:, :, :99], v[:, :, :99]), "cross-attention"),
         (lambda *x: sdpa(*x, is_causal=True), "causal attention"),
         (lambda *x: attention_forward(*x, head_first=True, is_causal=True), "causal attention"),
         (lambda *x: sdpa(*x, dropout_p=0.5), "dropout"),
@@ -164,6 +164,44 @@ def test_cross_attention_to_as_many_tokens(shape):
         assert differ(model(x), sdpa(x, x, x))
         with pytest.warns(UserWarning, match="cross-attention"):
             assert torch.equal(model(x, context.view(*shape, -1), tokens(7)), sdpa(x, context, context))
+
+
+@pytest.mark.parametrize("projects", [False, True])
+def test_cross_attention_that_comes_as_query_key_and_value(projects):
+    class Attention(nn.Module):
+        def forward(self, query, key, value):
+            return sdpa(query, key, value)
+
+    model, x, memory = Attention(), tokens(), tokens(seed=2)
+    model.weight, inputs = (
+        nn.Parameter(torch.ones(1)) if projects else None,
+        (x, memory + 1 if projects else memory, memory),
+    )
+    with sparsify(model, **SMALL):
+        assert differ(model(x, x, x), sdpa(x, x, x))
+        with pytest.warns(UserWarning, match="cross-attention"):
+            assert torch.equal(model(*inputs), sdpa(*inputs))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_self_attention_over_a_kv_cache(masked):
+    (q, _, _), (_, k, v) = operands(), operands(3 * TOKENS)
+    real = torch.arange(3 * TOKENS) >= (99 if masked else 0)
+    model = Calls(lambda q: sdpa(q, k, v, real[None] if masked else None))
+    with sparsify(model, **SMALL):
+        assert_close(model(q), clustered(q, k[:, :, real], v[:, :, real]))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_attention_module_whose_kernel_is_unknown_is_reported(compiled):
+    class Attention(nn.Module):
+        def forward(self, x):
+            return (x @ x.mT).softmax(-1) @ x
+
+    model = nn.ModuleDict({"block": Attention()})
+    with pytest.warns(UserWarning, match="a kernel that sparsify cannot see"), sparsify(model) as sparse:
+        (torch.compile(model.block, backend="aot_eager", fullgraph=True) if compiled else model.block)(tokens())
+    assert [(x.name, x.tokens, x.dense_calls) for x in sparse.report().layers] == [("block", TOKENS, 1)]
 
 
 def test_a_model_that_never_calls_sdpa_warns():
@@ -251,6 +289,9 @@ def test_layers_count_in_running_order():
         {"dense_steps": True},
         {"dense_steps": (1, 2, 3)},
         {"measure": "False"},
+        {"compensate": "yes"},
+        {"precision": "int4"},
+        {"order_lifetime": 0},
         {"plan": 3},
     ],
     ids=str,

@@ -17,7 +17,7 @@ from mindiesd.utils import ModelExecError
 
 from . import families
 from .expected import SMALL, assert_close
-from .toys import Pipeline, Toy, sparse_names, tokens
+from .toys import Calls, Pipeline, Toy, operands, sparse_names, tokens
 
 pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings("error:No attention was sparse")]
 
@@ -62,12 +62,82 @@ def test_a_cancelled_request_a_late_start_and_a_new_scheduler():
         assert pattern(pipeline(3)) == "..S"
 
 
-@pytest.mark.parametrize("passed_on", [lambda x, timestep: (x,), lambda x, timestep: (x, timestep / 1000)])
-def test_a_step_that_nothing_tells_gives_a_warning(passed_on):
+@pytest.mark.parametrize("passed_on", [lambda x, timestep: (x,), lambda x, timestep: (x, 1 - timestep / 1000)])
+def test_a_scheduler_tells_the_steps_of_a_model_that_gets_other_timesteps_or_none(passed_on):
     pipeline = Pipeline(diffusers.DDIMScheduler())
     pipeline.transformer.register_forward_pre_hook(lambda module, args: passed_on(*args))
+    with sparsify(pipeline, **SMALL):
+        assert pattern(pipeline(6)) == "..SSSS"
+
+
+def test_a_step_that_nothing_tells_gives_a_warning():
+    pipeline = Pipeline(flow())
     with sparsify(pipeline, **SMALL), pytest.warns(UserWarning, match="dense_steps has no effect"):
-        pipeline(2)
+        pipeline.scheduler.set_timesteps(10)
+        assert pattern(is_sparse(pipeline.transformer, None) for _ in range(10)).endswith(".SS")
+
+
+def loop(model, scheduler, timesteps, steps_it=True, sizes=(256,)):
+    """Returns the pattern of each size. With several, the scheduler is stepped for each, as tiled samplers do."""
+    found = []
+    for timestep in timesteps:
+        for size in sizes:
+            found.append(is_sparse(model, timestep.bfloat16(), size))
+            if steps_it:
+                scheduler.step(tokens(1), timestep, tokens(1))
+    return [pattern(found[first :: len(sizes)]) for first in range(len(sizes))]
+
+
+@pytest.mark.parametrize("steps_it", [False, True])
+@pytest.mark.parametrize("whose", ["the pipeline's", "a copy", "one that was set up earlier", "a bare model's"])
+def test_a_hand_written_loop_that_starts_late(whose, steps_it):
+    pipeline = Pipeline(flow())
+    scheduler = flow() if whose in ("a copy", "a bare model's") else pipeline.scheduler
+    scheduler.set_timesteps(12)
+    with sparsify(pipeline.transformer if "bare" in whose else pipeline, **SMALL, dense_steps=(0.25, 1)):
+        if "earlier" not in whose:
+            scheduler.set_timesteps(12)
+        assert loop(pipeline.transformer, scheduler, scheduler.timesteps[4:], steps_it) == ["..SSSSS."]
+
+
+@pytest.mark.parametrize("steps_it", [False, True])
+def test_calls_of_several_sizes_in_one_step(steps_it):
+    model, scheduler = Toy((1.0,)), diffusers.DDIMScheduler()
+    with sparsify(model, **SMALL, dense_steps=2):
+        scheduler.set_timesteps(4)
+        for _ in range(2):
+            assert loop(model, scheduler, scheduler.timesteps, steps_it, (256, 128)) == ["..SS"] * 2
+
+
+def test_a_bare_model_whose_timesteps_round_alike():
+    pipeline = Pipeline(flow(shift=1e4))
+    with sparsify(pipeline.transformer, **SMALL, dense_steps=2):
+        assert pattern(pipeline(4)) == "..SS"
+
+
+def test_a_pipeline_that_runs_the_blocks_itself_with_a_scheduler_of_its_own():
+    class Scheduler:
+        timesteps = torch.linspace(1000, 200, 5)
+
+        def step(self, output, timestep, sample):
+            return output
+
+    pipeline, code = SimpleNamespace(dit=Toy((1.0,)), scheduler=Scheduler()), Scheduler.step.__code__
+    with sparsify(pipeline, **SMALL):
+        for _ in range(2):
+            assert loop(lambda x, _: pipeline.dit.blocks[0](x), pipeline.scheduler, Scheduler.timesteps) == [".SSSS"]
+    assert Scheduler.step.__code__ is code
+
+
+def test_experts_under_any_names_share_one_count():
+    pipeline = SimpleNamespace(early=Toy((1.0,)), later=[Toy((1.0,))], clip=Calls())
+    with sparsify(pipeline, **SMALL, dense_steps=2) as sparse:
+        found = [is_sparse(pipeline.early if t > 920 else pipeline.later[0], t) for t in (999, 950, 900, 800)]
+        pipeline.clip(*operands())
+    assert pattern(found) == "..SS" and [x.name for x in sparse.report().layers] == [
+        "early.blocks.0",
+        "later.0.blocks.0",
+    ]
 
 
 def test_concurrent_requests_with_schedulers_of_their_own():
@@ -139,10 +209,10 @@ def test_a_model_that_is_entered_by_another_method(compiled):
     with sparsify(Pipeline(scheduler := flow(), model), **SMALL, dense_steps=1) as sparse:
         scheduler.set_timesteps(2)
         found = [is_sparse(denoise, None)]
-        for index in (1, 0):
+        for index in (0, 1):
             with sparse.step(index):
                 found.append(is_sparse(denoise, None))
-    assert pattern(found) == ".S."
+    assert pattern(found) == "..S"
 
 
 @torch.enable_grad()

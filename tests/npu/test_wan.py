@@ -5,15 +5,16 @@ import copy
 import pytest
 import torch
 
+from mindiesd import sparsify
 from mindiesd.compilation import MindieSDBackend
-from mindiesd.integrations.diffusers import enable_rainfusion
 
 pytestmark = pytest.mark.npu
-METHODS = {"dense": None, "sparse": {}, "compensated": {"compensate": True}}
+RAINFUSION = {"method": "rainfusion"}
+METHODS = {"dense": None, "sparse": RAINFUSION, "compensated": RAINFUSION | {"compensate": True}, "clustered": {}}
 
 
 @pytest.mark.parametrize(
-    ("method", "is_compiled"), [*((name, False) for name in METHODS), ("dense", True), ("compensated", True)]
+    ("method", "is_compiled"), [*((name, False) for name in METHODS), ("dense", True), ("clustered", True)]
 )
 @torch.no_grad()
 def test_wan_agrees_with_the_cpu(method, is_compiled):
@@ -23,8 +24,7 @@ def test_wan_agrees_with_the_cpu(method, is_compiled):
     on_npu = copy.deepcopy(on_cpu).to("npu", torch.float16)
     dense = on_cpu(**inputs).sample
     if METHODS[method] is not None:
-        for model in (on_cpu, on_npu):
-            enable_rainfusion(model, 0.7, **METHODS[method])
+        handles = [sparsify(x, 0.7, min_tokens=0, dense_layers=(), **METHODS[method]) for x in (on_cpu, on_npu)]
     expected = on_cpu(**inputs).sample
     if is_compiled:
         torch.compiler.reset()
@@ -32,4 +32,5 @@ def test_wan_agrees_with_the_cpu(method, is_compiled):
     found = on_npu(**{name: x.to("npu", torch.float16) for name, x in inputs.items()}).sample.cpu().float()
     error = (found - expected).norm() / expected.norm()
     assert error < 2e-3
+    assert method == "dense" or handles[1].report().layers[0].kept == handles[0].report().layers[0].kept < 1
     assert method != "sparse" or error < (dense - expected).norm() / expected.norm() / 2

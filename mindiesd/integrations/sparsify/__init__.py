@@ -1,9 +1,10 @@
 """Sparse attention in any model. It imports no model library."""
 
-from ._calibrate import calibrate
-from ._plan import Plan
-from ._report import Report
-from ._sparsify import Sparsified, sparsify
-from ._steps import step
+from .calibration import calibrate
+from .entry import Sparsified, sparsify
+from .models.families import register_family
+from .models.thread import step
+from .plan import Plan
+from .report import Report
 
-__all__ = ["Plan", "Report", "Sparsified", "calibrate", "sparsify", "step"]
+__all__ = ["Plan", "Report", "Sparsified", "calibrate", "register_family", "sparsify", "step"]

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._attention.tables import count_blocks
+
 LOCK = threading.RLock()  # for all counts, which concurrent requests share
 _first_calls = itertools.count()
 
@@ -82,7 +84,8 @@ class _Sum:
 class Tally:
     """One layer's calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, block: int) -> None:
+        self.block = block
         self.order: int | None = None
         self.tokens = self.sparse_calls = self.pairs = self.dense_pairs = 0
         self.reasons: dict[str, int] = {}
@@ -92,21 +95,23 @@ class Tally:
         self.order = next(_first_calls) if self.order is None else self.order
         self.tokens, self.pairs = tokens, self.pairs + pairs
 
-    def count_dense(self, tokens: int, pairs: int, reason: str) -> None:
+    def count_dense(self, query_shape: Sequence[int], keys: int, reason: str) -> None:
+        tokens = query_shape[-2]
+        pairs = math.prod(query_shape[:-2]) * count_blocks(tokens, self.block) * count_blocks(keys, self.block)
         with LOCK:
             self._count(tokens, pairs)
             self.reasons[reason] = self.reasons.get(reason, 0) + 1
             self.dense_pairs += pairs
 
-    def count_sparse(self, tokens: int, pairs: int, pieces: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-        """Each piece brings the pairs that it kept, and perhaps the squared norms of its error and exact result."""
+    def count_sparse(self, tokens: int, pairs: int, kept: Iterable[Tensor], squares: Iterable[Tensor]) -> None:
+        """Each piece of the call brings the pairs that it kept, and perhaps what `measure` found."""
         with LOCK:
             self._count(tokens, pairs)
             self.sparse_calls += 1
-            for kept, squares in pieces:
-                self.sparse_pairs.add(_outside_transforms(kept))
-                if squares is not None:
-                    self.squares.add(torch.stack([_outside_transforms(x) for x in squares]))
+            for count in kept:
+                self.sparse_pairs.add(_outside_transforms(count))
+            for pair in squares:
+                self.squares.add(torch.stack([_outside_transforms(x) for x in pair]))
 
     def read(self, name: str, measured: bool) -> LayerReport:
         with LOCK:

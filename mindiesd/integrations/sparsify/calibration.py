@@ -1,5 +1,6 @@
 """`calibrate`, which watches one dense run and plans each layer's sparsity."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,18 +9,17 @@ import torch
 from torch import Tensor
 
 from ..._arguments import as_float
+from ..._pipelines import models_in
 from ...utils import ParametersInvalid
-from ._attention import Attention
-from ._denoiser import sparsified_in
-from ._errors import try_sparsities
-from ._layer import Layer, count_pairs, pairs_in
-from ._modules import has_scheduler, models_in
-from ._pieces import Piece
-from ._plan import LayerPlan, Plan
-from ._report import LOCK
-from ._settings import Steps, default_settings
-from ._sparsify import Sparsified
-from ._steps import UNKNOWN, Step
+from .call import AttentionCall
+from .entry import Sparsified, default_settings
+from .estimates import try_sparsities
+from .layer import Context, Peers, SparseLayer
+from .models.watcher import install, sparsified_in
+from .pieces import Piece
+from .plan import LayerPlan, Plan
+from .policy import UNKNOWN, Policy, Steps
+from .report import LOCK
 
 # Below the first, finding the blocks costs about as much as dropping them saves.
 SPARSITIES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97)
@@ -38,36 +38,48 @@ class _Range:
         return _Range(worst, self.saved_pairs.to(device) + other.saved_pairs)
 
     def best(self, max_error: float) -> tuple[float | None, float, float]:
-        """The sparsity, its error and the pairs of blocks that it saves."""
+        """Returns the sparsity, its error and the pairs of blocks that it saves."""
         trials = zip(SPARSITIES, self.worst_errors.tolist(), self.saved_pairs.tolist(), strict=True)
         return max((trial for trial in trials if trial[1] <= max_error and trial[2] > 0), default=(None, 0.0, 0.0))
 
 
-class _Calibration:
-    def __init__(self, progress: Any) -> None:
-        self.ranges: dict[Layer, dict[int, _Range]] = {}
-        self.progress, self.task = progress, progress.add_task("Calibrating", total=None, layer="")
+class _TrialLayer(SparseLayer):
+    """It tries the sparsities on the calls that would be sparse, which then stay dense."""
 
-    def observe(self, layer: Layer, step: Step, attention: Attention, pieces: list[Piece]) -> None:
-        settings, q = layer.denoiser.settings, attention.query
-        trials = (try_sparsities(*x.operands(attention), x.request(attention, settings, 0), SPARSITIES) for x in pieces)
-        errors, norms, kept = torch.stack(list(trials)).sum(0).unbind(1)
-        found = _Range(torch.where(errors == 0, 0, errors / norms).sqrt(), pairs_in(pieces, q) - kept)
-        layer.tally.count_dense(q.shape[2], count_pairs(q.shape, q.shape[2], settings.block_size), "calibration")
+    def __init__(self, progress: Any, name: str, policy: Policy, peers: Peers) -> None:
+        super().__init__(name, policy, peers)
+        self.progress, self.ranges = progress, dict[int, _Range]()
+
+    def attend(
+        self, call: AttentionCall, context: Context, pieces: list[Piece], sparsity: float, dense: Callable[[], Any]
+    ) -> Any:
+        if not context.counts:
+            return dense()
+        trials, step, sparse = [], context.step, [piece for piece in pieces if piece.is_sparse]
+        for piece in sparse:
+            (q, k, v), (method, problem) = piece.operands(call), self.problem(call, context, piece, sparsity)
+            trials.append(
+                try_sparsities(q, k, v, method, problem, self.order(q, k, method, problem, context), SPARSITIES)
+            )
+        errors, norms, kept = torch.stack(trials).sum(0).unbind(1)
+        found = _Range(torch.where(errors == 0, 0, errors / norms).sqrt(), sum(x.pairs(call) for x in sparse) - kept)
+        self.tally.count_dense(call.query.shape, call.key.shape[2], "calibration")
         part = 0 if step.total == UNKNOWN else step.number * _RANGES // step.total
         with LOCK:
-            ranges = self.ranges.setdefault(layer, {})
-            ranges[part] = ranges[part].merged(found) if part in ranges else found
-        depth = max(layer.denoiser.depth, len(layer.denoiser.counted))
-        done = (layer.denoiser.counted.index(layer) + 1) / depth + (0 if step.total == UNKNOWN else step.number)
-        self.progress.update(self.task, total=max(step.total, 1), completed=done, layer=layer.name)
+            self.ranges[part] = self.ranges[part].merged(found) if part in self.ranges else found
+        order = self.peers.running_order
+        done = (order.index(self) + 1) / max(self.peers.depth, len(order)) + (
+            0 if step.total == UNKNOWN else step.number
+        )
+        self.progress.update(self.progress.task_ids[0], total=max(step.total, 1), completed=done, layer=self.name)
+        return dense()
 
-    def plan_for(self, layer: Layer, max_error: float) -> tuple[LayerPlan, float]:
+    def plan(self, max_error: float) -> tuple[LayerPlan, float]:
         """Also returns the pairs of blocks that it saves. A range that was not seen follows the nearest that was."""
-        best = {part: found.best(max_error) for part, found in self.ranges[layer].items()}
+        best = {part: found.best(max_error) for part, found in self.ranges.items()}
         sparsities = tuple(best[min(best, key=lambda seen: abs(seen - part))][0] for part in range(_RANGES))
         error = math.floor(max(error for _, error, _ in best.values()) * 1e4) / 1e4
-        plan = LayerPlan(layer.name, sparsities[:1] if len(set(sparsities)) == 1 else sparsities, error)
+        plan = LayerPlan(self.name, sparsities[:1] if len(set(sparsities)) == 1 else sparsities, error)
         return plan, sum(saved for *_, saved in best.values())
 
 
@@ -89,6 +101,9 @@ def calibrate(
     min_tokens: int | None = None,
     dense_layers: Iterable[int | str] | None = None,
     dense_steps: Steps | tuple[Steps, Steps] | None = None,
+    compensate: bool | None = None,
+    precision: str | None = None,
+    order_lifetime: int | None = None,
 ) -> Plan:
     """Calls `run` once, with dense attention, and finds each layer's highest sparsity within an error budget.
 
@@ -109,28 +124,34 @@ def calibrate(
     max_error = as_float(max_error, "max_error")
     if not 0 <= max_error < math.inf:
         raise ParametersInvalid(f"max_error must be finite and not negative, got {max_error}")
-    settings = default_settings(has_scheduler(model)).changed(
-        method=method, block_size=block_size, min_tokens=min_tokens, dense_layers=dense_layers, dense_steps=dense_steps
+    settings = default_settings(model).changed(
+        **{"method": method, "block_size": block_size, "min_tokens": min_tokens, "dense_layers": dense_layers},
+        **{
+            "dense_steps": dense_steps,
+            "compensate": compensate,
+            "precision": precision,
+            "order_lifetime": order_lifetime,
+        },
     )
-    earlier = [denoiser for part in models_in(model).values() for denoiser in sparsified_in(part)]
-    sparse = Sparsified(model, settings, SPARSITIES[0])
+    earlier, progress = [x for part in models_in(model).values() for x in sparsified_in(part)], _progress_bar()
+    # Two ranges make the steps matter, so that they are counted.
+    sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress))
     try:
-        sparse._runs.warns = False
-        with _progress_bar() as progress:
-            calibration = _Calibration(progress)
-            for denoiser in sparse._denoisers:
-                denoiser.observer = calibration
+        sparse._requests.warns = False
+        with progress:
+            task = progress.add_task("Calibrating", total=None, layer="")
             run()
-            progress.update(calibration.task, total=1, completed=1, layer="")
+            progress.update(task, total=1, completed=1, layer="")
     finally:
         sparse.remove()
         for denoiser in earlier:
-            denoiser.install()
+            install(denoiser)
 
-    if not calibration.ranges:
-        reasons = "; ".join(sparse._reasons())
+    tried = [layer for layer in sparse._layers_that_ran() if isinstance(layer, _TrialLayer) and layer.ranges]
+    if not tried:
+        reasons = "; ".join(sparse._requests.reasons())
         cause = f"all of it was dense because of: {reasons}" if reasons else "it called none of this model's"
         raise ParametersInvalid(f"run left no attention to calibrate: {cause}")
-    layers, saved = zip(*(calibration.plan_for(layer, max_error) for layer in calibration.ranges), strict=True)
-    work = sum(layer.tally.pairs for layer in sparse._layers)
+    layers, saved = zip(*(layer.plan(max_error) for layer in tried), strict=True)
+    work = sum(layer.tally.pairs for layer in sparse._requests.layers)
     return Plan(sparse._shapes, settings, max_error, round(sum(saved) / work, 4), layers)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ._layout import Grid
+from ..layout import Grid
 
 Ids = Sequence[Sequence[float]]
 

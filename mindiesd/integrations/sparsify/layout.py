@@ -14,24 +14,34 @@ ANY = -1
 
 
 class Layout(NamedTuple):
-    """`tokens` of image or video, with other tokens around them. Only the sequence tells how many `ANY` is."""
+    """`tokens` of image or video, with text before and after them. Only the sequence tells how much `ANY` is.
+
+    With `ANY` on both sides nothing tells where the text is, so both ends stay exact.
+    """
 
     before: int
     tokens: int
     after: int
+    most_text: int = ANY  # any further tokens are more video, such as earlier frames
     grids: tuple[Grid, ...] = ()  # what the tokens begin with
 
-    def start_in(self, sequence: int) -> int | None:
-        """None if this layout does not describe a sequence of that length."""
+    def text_in(self, sequence: int) -> tuple[int, int] | None:
+        """Returns the tokens at each end that stay exact, or None if the layout is for another sequence."""
         spare = sequence - self.tokens - max(self.before, 0) - max(self.after, 0)
         if spare < 0 or (spare and ANY not in (self.before, self.after)):
             return None
-        return spare if self.before == ANY else self.before
+        text = spare if self.most_text == ANY else min(spare, self.most_text)
+        return text if self.before == ANY else self.before, text if self.after == ANY else self.after
+
+    def text_in_keys(self, queries: int, keys: int) -> tuple[int, int]:
+        """Further keys are text that has no queries, unless they are too many for that, as in a KV cache."""
+        is_cache = self.most_text != ANY and keys - self.tokens > self.most_text
+        return self.text_in(queries if is_cache else keys) or (0, 0)
 
     def undo_interleaving(self, sequence: int, ranks: int, device: torch.device) -> Tensor | None:
         """Ulysses joins each rank's text and image before it gathers them. These positions give one process's order."""
         text = sequence - self.tokens
-        if ranks == 1 or not text or ANY not in (self.before, self.after):
+        if ranks == 1 or text <= 0 or (self.before == ANY) == (self.after == ANY):
             return None
         parts = (text, self.tokens) if self.before == ANY else (self.tokens, text)
         sizes = [part // ranks + (rank < part % ranks) for rank in range(ranks) for part in parts]

@@ -1,4 +1,4 @@
-"""Finds a pipeline's denoisers, and the modules of a model that may call attention."""
+"""Finds the modules of a model that may call attention, and tells what their names say of them."""
 
 import fnmatch
 import functools
@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..._torch import wraps_a_compiled_module
-from ...utils import ParametersInvalid
+from ...._torch import wraps_a_compiled_module
 
-_DENOISER = re.compile(r"(?!.*(text|encoder|vae))(.*(transformer|unet|denois).*|dit\d*|prior|decoder|model)")
 # These name their attention modules as such. Any module of another origin might call a function that attends.
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "torchao", "mindiesd")
 _ATTENTION_FUNCTIONS = {"scaled_dot_product_attention", "attention_forward", "dispatch_attention_fn"}
@@ -22,61 +20,13 @@ _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_modu
 _FUSED = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer)
 
 
-def unwrapped(model: Any) -> Any:
-    """The model inside torch.compile, PeftModel and DistributedDataParallel."""
-    if not isinstance(model, Module):
-        return model
-    if wraps_a_compiled_module(model):
-        return unwrapped(next(model.children()))
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    get_base_model = getattr(type(model), "get_base_model", None)
-    return unwrapped(get_base_model(model)) if get_base_model and hasattr(model, "peft_config") else model
-
-
-def is_pipeline(target: object) -> bool:
-    return not isinstance(target, Module) or has_scheduler(target)
-
-
-def has_scheduler(target: object) -> bool:
-    scheduler = getattr(target, "scheduler", None)
-    return (hasattr(scheduler, "timesteps") or hasattr(scheduler, "set_timesteps")) and bool(_denoisers_in(target))
-
-
-def _denoisers_in(pipeline: Any) -> dict[str, Module]:
-    parts = dict(pipeline.named_children()) if isinstance(pipeline, Module) else getattr(pipeline, "__dict__", {})
-    return {name: unwrapped(x) for name, x in parts.items() if isinstance(x, Module) and _DENOISER.fullmatch(name)}
-
-
-def models_in(target: object) -> dict[str, Module]:
-    """By the name that their layers' names begin with."""
-    if not is_pipeline(target):
-        return {"": unwrapped(target)}
-    found = _denoisers_in(target)
-    if not found:
-        raise ParametersInvalid(
-            f"model must be a torch.nn.Module, or a pipeline with a transformer or a unet, got {type(target).__name__}"
-        )
-    return {name: model for name, model in found.items() if name == next(n for n in found if found[n] is model)}
-
-
 def joined(*names: str) -> str:
     return ".".join(part for name in names for part in name.split(".") if part and part not in _WRAPPER_NAMES)
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether the pattern names the module or one that holds it."""
+    """Tells whether the pattern names the module or one that holds it."""
     return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}.*")
-
-
-def parameter_names(cls: type) -> tuple[str, ...]:
-    """Of `forward`, or of the one that it overrides if it only passes `*args` on."""
-    for base in cls.__mro__:
-        if inspect.isfunction(forward := vars(base).get("forward")):
-            parameters = inspect.signature(forward).parameters.values()
-            if names := [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][1:]:
-                return tuple(names)
-    return ()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,10 +44,15 @@ def _has_processor(module: Module) -> bool:
     return hasattr(type(module), "set_processor") and hasattr(module, "processor")
 
 
+def _names_a_kernel(module: Module) -> bool:
+    return any(re.fullmatch("flash_attn_.*func|sageattn.*|npu_fus.*attention.*", x) for x in _names_used_by(module))
+
+
 def plainly_attends(module: Module) -> bool:
     return (
         _has_processor(module)
         or bool(re.search("attention|attn", type(module).__name__, re.IGNORECASE))
+        or _names_a_kernel(module)
         or not _ATTENTION_FUNCTIONS.isdisjoint(_names_used_by(module))
     )
 
@@ -118,18 +73,27 @@ def _may_attend(module: Module) -> bool:
     return not _holds_attention(module) or any(re.search("atten|attn|sdpa", name.lower()) for name in functions)
 
 
+def innermost(names: list[str]) -> list[str]:
+    return [name for name in names if not any(x != name and x.startswith(f"{name}." if name else "") for x in names)]
+
+
 def likely_layers(modules: dict[str, Module]) -> list[str]:
-    """A guess at which of the watched modules are self-attention, for what must be settled before the model runs."""
+    """Guesses which of the watched modules are self-attention, for what must be settled before the model runs."""
     found = [name for name, x in modules.items() if plainly_attends(x)]
     found = found or [name for name, x in modules.items() if next(x.children(), None) is not None] or list(modules)
-    innermost = (
-        name for name in found if not any(x != name and x.startswith(f"{name}." if name else "") for x in found)
-    )
-    return [name for name in innermost if not is_cross(name, modules[name])]
+    return [name for name in innermost(found) if kind_of(name.rpartition(".")[2], modules[name]) != "cross"]
 
 
-def is_cross(name: str, module: Module) -> bool:
-    return getattr(module, "is_cross_attention", None) is True or "cross" in name.rpartition(".")[2].lower()
+def kind_of(name: str, module: Module) -> str | None:
+    """Returns "self", "cross" or "text" if the module says so, or its name, or that of the module that holds it."""
+    if getattr(module, "is_cross_attention", None) is True:
+        return "cross"
+    if re.search("(context|token|text)_(refiner|fusion)", name):
+        return "text"
+    *outer, own = name.lower().split(".")
+    if re.search("self_?at|attn1", own) and "cross" not in own:
+        return "self"
+    return "cross" if "cross" in own else kind_of(outer[-1], Module()) if outer and "at" in outer[-1] else None
 
 
 def modules_to_watch(model: Module) -> Iterator[tuple[str, Module]]:

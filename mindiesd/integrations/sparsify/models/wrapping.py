@@ -15,7 +15,7 @@ _ATTRIBUTE = "_mindiesd_wrapping"
 
 
 def _places(module: Module) -> list[tuple[Any, str]]:
-    """Where PyTorch, accelerate and diffusers keep a `forward`."""
+    """Lists where PyTorch, accelerate and diffusers keep a `forward`."""
     links = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
     places = [(module, "forward"), *((link, name) for link in links for name in ("forward", "original_forward"))]
     return [*places, (module, "_old_forward")] if "_old_forward" in vars(module) else places
@@ -31,7 +31,7 @@ def wrapping_of(module: Module) -> Any:
 
 @functools.cache
 def _copy_for(around: Any, kind: Any) -> Any:
-    """With the class's own signature, and with code of its own because torch.compile limits recompilations by code."""
+    """The copy has the class's signature, and code of its own because torch.compile limits recompilations by code."""
     copy = types.FunctionType(around.__code__.replace(co_name=f"{kind.__name__}_forward"), around.__globals__)
     functools.update_wrapper(copy, kind.forward, assigned=("__doc__",), updated=())
     copy.__name__ = "forward"  # by which pickle finds a method

@@ -5,19 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..._attention.attend_8bit import attend_8bit
+from ..._attention.dense import dense_attention
 from ..._attention.means import GROUP, Means
-from ..._attention.tables import Blocking, count_blocks
-from ..._torch import sdpa, without_autocast
-from ...sparse import Method, Problem
+from ..._attention.tables import Blocking, BlockTables, count_blocks
+from ..._torch import without_autocast
+from ...sparse import Method, Order, Problem
 from ...sparse.method import Selection
 
 _MEASURED_ROWS, _CALIBRATED_ROWS = 128, 256
+_ANY_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _SCORES_PER_STEP = 2**22  # bounds the memory
 
 
 def _spread_rows(tokens: int, count: int, device: torch.device) -> Tensor:
-    """One from each stretch, at an offset that follows no grid. It leaves the user's random numbers alone."""
+    """Takes one from each stretch, at an offset that follows no grid. It leaves the user's random numbers alone."""
     if tokens <= count:
         return torch.arange(tokens, device=device)
     index = torch.arange(count, dtype=torch.float32, device=device)
@@ -25,13 +29,23 @@ def _spread_rows(tokens: int, count: int, device: torch.device) -> Tensor:
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    with without_autocast():
-        return sdpa(q.float(), k.float(), v.float(), scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    # The user may have allowed only kernels that take no float32.
+    with without_autocast(), sdpa_kernel(_ANY_KERNEL):
+        return dense_attention(q.float(), k.float(), v.float(), scale=scale)
+
+
+def _rounding_error(q: Tensor, k: Tensor, v: Tensor, exact: Tensor, problem: Problem) -> Tensor:
+    if problem.precision == "bf16":
+        return torch.zeros_like(exact)
+    block, blocks = problem.keys.block, (count_blocks(q.shape[2], problem.keys.block), problem.keys.blocks)
+    every = BlockTables(q.new_ones((*q.shape[:2], *blocks), dtype=torch.bool))
+    options = {"precision": problem.precision, "rotate": problem.precision == "fp8"}
+    return attend_8bit(q, k, v, every, block=block, scale=problem.scale, **options) - exact  # type: ignore[arg-type]
 
 
 @torch.no_grad()
 def measure(out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """The squared norms of the error and of the exact result."""
+    """Returns the squared norms of the error and of the exact result."""
     rows = _spread_rows(q.shape[2], _MEASURED_ROWS, q.device)
     exact = _exact(q.index_select(2, rows), k, v, scale)
     squares = torch.stack([(out.index_select(2, rows) - exact).square().sum(), exact.square().sum()])
@@ -55,7 +69,7 @@ def _attend_rows(
 
 
 def _sparse_rows(selection: Selection, rows: Tensor, block: int, scale: float) -> Tensor:
-    """What the kernel would give in these rows, `[batch, heads, rows]`. It can only compute whole blocks of them."""
+    """Computes what the kernel would give in these rows, `[batch, heads, rows]`. It takes only whole blocks."""
     q, k, v, tables, means = selection
     kept = tables.mask(Blocking(q, k, (block, block)))
     kept = kept.gather(2, (rows.int() // block).long()[..., None].expand(-1, -1, -1, kept.shape[3]))
@@ -72,14 +86,15 @@ def _sparse_rows(selection: Selection, rows: Tensor, block: int, scale: float) -
 
 @torch.no_grad()
 def try_sparsities(
-    q: Tensor, k: Tensor, v: Tensor, request: tuple[Method, Problem], sparsities: Sequence[float]
+    q: Tensor, k: Tensor, v: Tensor, method: Method, problem: Problem, order: Order, sparsities: Sequence[float]
 ) -> Tensor:
-    """For each: the squared norms of the error and of the exact result, and the pairs of blocks that it keeps."""
-    (method, problem), rows = request, _spread_rows(q.shape[2], _CALIBRATED_ROWS, q.device)
-    plan, exact = method.order(q, k, problem), _exact(q.index_select(2, rows), k, v, problem.scale)
-    moved, found = plan.queries.destination.index_select(-1, rows).expand(*q.shape[:2], -1), []
+    """Returns for each the squared norms of the error and of the exact result, and the pairs of blocks kept."""
+    rows = _spread_rows(q.shape[2], _CALIBRATED_ROWS, q.device)
+    exact = _exact(q.index_select(2, rows), k, v, problem.scale)
+    moved, found = order.queries.destination.index_select(-1, rows).expand(*q.shape[:2], -1), []
+    rounding = _rounding_error(q.index_select(2, rows), k, v, exact, problem)
     for sparsity in sparsities:
-        selection = method.select(q, k, v, plan, problem._replace(sparsity=sparsity))
-        error = _sparse_rows(selection, moved, problem.keys.block, problem.scale) - exact
+        selection = method.select(q, k, v, order, problem._replace(sparsity=sparsity))
+        error = _sparse_rows(selection, moved, problem.keys.block, problem.scale) - exact + rounding
         found.append(torch.stack([error.square().sum(), exact.square().sum(), selection.tables.count_pairs().float()]))
     return torch.stack(found)

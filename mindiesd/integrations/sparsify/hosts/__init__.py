@@ -1,0 +1,1 @@
+"""The ways into attention, one file each. No library is imported before its user has imported it."""

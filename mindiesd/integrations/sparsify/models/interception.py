@@ -1,0 +1,112 @@
+"""What becomes of the kernel calls within one watched module. torch.compile traces it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._torch import compiler_is_loaded, compiles_only_inline, runs_while_tracing, tree_map
+from ..call import CROSS, AttentionCall
+from ..hosts.intercept import Interceptor, KernelCall
+from . import attending, compiled
+from .denoiser import context_for
+from .thread import thread
+
+UNSEEN = "a kernel that sparsify cannot see"
+# A module that attends to as many keys as one of these has tokens is cross-attention, even with as many queries.
+_CONTEXTS = ("encoder_hidden_states", "key_value_states", "context", "ctx", "cond", "memory", "text", "kv", "y")
+
+
+@runs_while_tracing
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def is_tracing() -> bool:
+    return torch.compiler.is_dynamo_compiling() or is_exporting()
+
+
+@compiles_only_inline
+def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, torch.compile would take up each function that the uncompiled code calls."""
+    return torch.compiler.disable(function) if compiler_is_loaded() else function
+
+
+class Sequences(NamedTuple):
+    """The possible lengths of the sequences among a module's arguments."""
+
+    own: list[int]
+    other: list[int]
+
+
+def _lengths(x: Any) -> list[int]:
+    if not isinstance(x, Tensor) or x.dim() < 2 or x.is_nested:
+        return []
+    return [x.shape[-2], math.prod(x.shape[1:-1]), x.shape[0]]  # the batch may come second
+
+
+def sequences_in(arguments: dict[str, Any], projects: bool) -> Sequences:
+    """`projects` tells whether the module has weights of its own, so that its arguments are not yet Q, K and V."""
+    first, second, third = [*arguments.values(), None, None, None][:3]
+    others = [arguments.get(name) for name in _CONTEXTS]
+    if len(_lengths(second)) == len(_lengths(third)) > 0 and second.shape[:-1] == third.shape[:-1]:
+        others += [second] if second is third or (projects and "key" in arguments) else []
+    return Sequences(_lengths(first), [length for x in others if x is not first for length in _lengths(x)])
+
+
+class LayerInterceptor(Interceptor):
+    def __init__(self, watcher: Any, sequences: Sequences, seen: list[bool]) -> None:
+        super().__init__()
+        self.watcher, self.sequences, self.seen = watcher, sequences, seen
+
+    def given(self, query: Tensor, key: Tensor) -> Interceptor:
+        return LayerInterceptor(self.watcher, Sequences([], [] if query is key else [key.shape[0]]), self.seen)
+
+    def _exclusion(self, call: AttentionCall) -> str | None:
+        kind, obstacle = self.watcher.role.kind, call.obstacle()
+        if obstacle is not None:
+            return obstacle
+        queries, keys = call.query.shape[2], call.key.shape[2]
+        is_other = any(keys == length for length in self.sequences.other) and not (kind == "self" and keys != queries)
+        if kind == "cross" or is_other or (keys < queries and kind != "self"):
+            return CROSS
+        return "attention that is not over the image or video" if kind == "text" else None
+
+    def attend(self, kernel: KernelCall) -> Any:
+        self.seen.append(True)
+        watcher, reading = self.watcher, kernel.host.read(kernel.arguments)
+        q, k = reading.call[:2]
+        if (reason := self._exclusion(reading.call)) is not None:
+            shape, keys = ([0, 0], 0) if q.is_nested or min(q.dim(), k.dim()) < 2 else (list(q.shape), k.shape[-2])
+            return self.count_dense(kernel.original(), shape, keys, reason)
+        own, other = self.sequences
+        joined_text = other[0] if own and other and k.shape[2] == own[0] + other[0] else 0
+        if not is_tracing():
+            return outside_the_compiler(_attend)(watcher.module, kernel, reading, joined_text)
+        if not is_exporting():
+            return compiled.attend(kernel, reading, watcher.encoded_call(), watcher.handle, "", joined_text)
+        is_short = isinstance(q.shape[2], int) and q.shape[2] < watcher.denoiser.settings.min_tokens
+        if is_short or not (frozen := compiled.freeze(watcher.denoiser.number, watcher.number)):
+            return kernel.original()
+        return compiled.attend(kernel, reading, watcher.encoded_call(), None, frozen, joined_text)
+
+    def count_dense(self, result: Any, query_shape: list[int], keys: int, reason: str) -> Any:
+        if is_exporting():
+            return result
+        if not torch.compiler.is_dynamo_compiling():
+            outside_the_compiler(_count_dense)(self.watcher.module, query_shape, keys, reason)
+            return result
+        one = compiled.count_dense(self.watcher.handle, self.watcher.encoded_call(), query_shape, keys, reason)
+        return tree_map(lambda x: x * one if isinstance(x, Tensor) and x.is_floating_point() else x, result)
+
+
+def _attend(module: Any, kernel: KernelCall, reading: Any, joined_text: int) -> Any:
+    layer, context = thread.call.denoiser.layers[module], context_for(module, thread.call.context)
+    return attending.attend(layer, kernel, reading, context, joined_text)
+
+
+def _count_dense(module: Any, query_shape: list[int], keys: int, reason: str) -> None:
+    if thread.call.context.counts:
+        thread.call.denoiser.layers[module].tally.count_dense(query_shape, keys, reason)
