@@ -51,7 +51,7 @@ def _members(part: Module) -> list[Module]:
 
 def _denoisers_in(pipeline: Any) -> dict[str, Module]:
     attributes = dict(pipeline.named_children()) if isinstance(pipeline, Module) else getattr(pipeline, "__dict__", {})
-    parts = {}
+    parts: dict[str, Any] = {}
     for name, value in attributes.items():
         held = dict(enumerate(value)) if isinstance(value, (list, tuple)) else value if isinstance(value, dict) else {}
         parts |= {name: value} | {f"{name}.{key}": x for key, x in held.items()}

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from typing import Any
 
 from ..call import AttentionCall
 from .host import Arguments, Host, Reading, heads_first, tokens_first_like, unsupported_option
@@ -20,7 +21,7 @@ def _read(arguments: Arguments) -> Reading:
             arguments["q"],
             arguments["kv"].unbind(-3) if "kv" in arguments else (arguments["k"], arguments["v"]),
         )
-    offsets = [arguments.get(f"cu_seqlens_{side}", arguments.get("cu_seqlens")) for side in "qk"]
+    offsets: Any = [arguments.get(f"cu_seqlens_{side}", arguments.get("cu_seqlens")) for side in "qk"]
     longest = [arguments.get(f"max_seqlen_{side}", arguments.get("max_seqlen")) for side in "qk"]
     is_whole = q.dim() == 4 or (
         len(offsets[0]) == 2 and all(isinstance(x, int) for x in longest) and longest == [len(q), len(k)]

@@ -161,7 +161,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 def _operator(function: Any, fake: Any) -> Any:
     # A CUDA graph would replay the first call's decisions. Torch 2.7 has no way to say so.
-    options = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+    options: Any = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
     operator = torch.library.custom_op(f"mindiesd_models::{function.__name__[1:]}", mutates_args=(), **options)(
         function
     )

@@ -49,7 +49,8 @@ def _lengths(x: Any) -> list[int]:
 
 def sequences_in(arguments: dict[str, Any], projects: bool) -> Sequences:
     """`projects` tells whether the module has weights of its own, so that its arguments are not yet Q, K and V."""
-    first, second, third = [*arguments.values(), None, None, None][:3]
+    given: list[Any] = [*arguments.values(), None, None, None]
+    first, second, third = given[:3]
     others = [arguments.get(name) for name in _CONTEXTS]
     if len(_lengths(second)) == len(_lengths(third)) > 0 and second.shape[:-1] == third.shape[:-1]:
         others += [second] if second is third or (projects and "key" in arguments) else []

@@ -145,7 +145,7 @@ class Requests:
             warnings.warn(f"No attention was sparse in this run, because of: {cause}", stacklevel=1)
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for subclass in kind.__subclasses__():
         yield from (subclass, *_subclasses(subclass))
 

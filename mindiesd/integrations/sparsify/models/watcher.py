@@ -134,7 +134,7 @@ _holds: weakref.WeakSet[_Hold] = weakref.WeakSet()
 
 def _enter(watcher: Watcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Hold | bool:
     """Returns a hold if the module begins a forward call, and otherwise whether it is a part of one."""
-    resumed = thread.resumed and current_autograd_node() is not None and thread.resumed()
+    resumed: Any = thread.resumed and current_autograd_node() is not None and thread.resumed()
     call, denoiser, hold = thread.call or (resumed and resumed.call), watcher.denoiser, None
     is_part = call and watcher.module in call.denoiser.layers
     if not is_part or (watcher.module is call.denoiser.model and call is thread.call):
