@@ -12,6 +12,12 @@ SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or la
 # The ends of the range in mindiesd/_cuda/support.py. Wheels for aarch64 begin with 3.5.
 TRITON_oldest := $(if $(filter x86_64,$(shell uname -m)),3.3.0,3.5.0)
 TRITON_newest := 3.9.0
+OLDEST_TORCH := 2.7.1
+# What `make test-quick` and `make test-oldest` run: each part of the package, without compilers and child processes.
+CORE := tests/test_layout.py tests/ops/test_steps.py tests/ops/test_attention.py tests/sparse tests/layers/test_attention.py \
+  tests/layers/test_cache.py tests/layers/test_layers.py tests/integrations/test_sparsify.py
+QUICK := $(CORE) tests/test_reference.py tests/ops/test_records.py tests/quantization \
+  $(addprefix tests/integrations/test_,steps.py hosts.py kept_orders.py plans.py families.py text.py)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without CANN, torch_npu would break `import torch`.
@@ -21,12 +27,25 @@ unexport PYTHONDONTWRITEBYTECODE
 # Huge pages spare the compilers and the tests most of their page faults.
 test: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
-.PHONY: test test-kernels test-device sanitize-cuda lint format demo install tritons cross-tools
+.PHONY: test test-quick test-oldest reference test-kernels test-device sanitize-cuda lint format demo install tritons cross-tools
 
 test:
 	$(MAKE) --no-print-directory --jobs 3 install lint tritons cross-tools
 	PATH="$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
 	  $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+test-quick: install
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(QUICK) -k "not compil and not opcheck" $(ARGS)
+
+# PyPI has the oldest torch only with gigabytes of CUDA, so it comes from conda-forge, through micromamba.
+test-oldest: OLD := $(abspath $(VENV))/torch-$(OLDEST_TORCH)
+test-oldest:
+	test -d $(OLD) || micromamba create -qy -p $(OLD) -c conda-forge python=3.11 pip "pytorch-cpu=$(OLDEST_TORCH)"
+	$(OLD)/bin/python -m pip install --quiet . pytest pytest-timeout pytest-xdist hypothesis
+	$(OLD)/bin/python -P -m pytest -q -n auto --maxprocesses 8 --import-mode=append $(CORE) $(ARGS)
+
+reference: install
+	$(BIN)/python -m tests.test_reference > docs/reference.md
 
 # `make test` samples these: every GPU target, head size and dtype, and every case of the backward pass.
 # The oldest Triton brings no linker for AMD.

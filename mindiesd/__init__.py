@@ -26,7 +26,7 @@ from .ops import rain_fusion_attention
 from .quantization import OnlineQuantConfig, QuantConfig, TimestepManager, TimestepPolicyConfig, quantize
 from .utils import ParametersInvalid
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CacheAgent",
     "CacheConfig",
