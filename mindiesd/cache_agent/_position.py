@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch.nn import Module
+
 from .._torch import tree_leaves
 
 Form = list[tuple[Any, ...]]
@@ -14,6 +16,11 @@ def form_of(arguments: Any) -> Form:
 
 def is_array(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def _module_of(function: Any) -> int | None:
+    owner = getattr(function, "__self__", function)
+    return id(owner) if isinstance(owner, Module) else None
 
 
 class _Count:
@@ -34,8 +41,24 @@ class Position:
 
     def __init__(self, blocks: int, steps: int) -> None:
         self._blocks, self._steps = blocks, steps
+        self._modules: dict[int, int | None] = {}  # of each block, over all runs
+        self.restart()
+
+    def restart(self) -> None:
         self.count = _Count()
         self._left: _Count | None = None
+
+    def note(self, function: Any) -> None:
+        self._modules[self.count.block] = _module_of(function)
+
+    def is_first_block_again(self, function: Any) -> bool:
+        """Whether the first block's module comes out of turn, as it does after a run that was left within a step."""
+        module, block = _module_of(function), self.count.block
+        if module is None or module != self._modules.get(0):
+            return False
+        if block in self._modules:
+            return module != self._modules[block]
+        return self._blocks % block != 0 and module != self._modules[block - 1]  # a step may be several passes
 
     def continues_with(self, form: Form) -> bool:
         """If not, it moves to the count that the call belongs to."""

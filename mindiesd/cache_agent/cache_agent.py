@@ -1,59 +1,51 @@
 """`CacheAgent` and its two methods of reuse."""
 
 import copy
-import dataclasses
+import threading
 from collections.abc import Callable
 from numbers import Number
-from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, distributed
+from torch.overrides import TorchFunctionMode
 
-from .._torch import tree_map
-from ..utils import ModelExecError, ParametersInvalid
+from .._torch import compiler_is_loaded
+from ..utils import ModelExecError, ParametersInvalid, logger
+from ._continuity import continues, first_float, sample_of
 from ._position import Position, form_of, is_array
 from .cache import CacheConfig, checked
 
 
+class _Cloning(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
 def _snapshot(value: Any) -> Any:
-    """A copy that no later write to `value` reaches. Unlike `copy.deepcopy`, it keeps gradients."""
+    """A copy that no later write to `value` reaches, and that keeps gradients."""
+    with _Cloning():
+        return copy.deepcopy(value)
 
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.clone()
-        if isinstance(leaf, SimpleNamespace):
-            return SimpleNamespace(**_snapshot(vars(leaf)))
-        if dataclasses.is_dataclass(type(leaf)):
-            twin = copy.copy(leaf)
-            for field in dataclasses.fields(leaf):
-                object.__setattr__(twin, field.name, _snapshot(getattr(leaf, field.name)))  # it may be frozen
-            return twin
-        return copy.copy(leaf) if is_array(leaf) else leaf
 
-    return tree_map(copy_leaf, value)
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function) if compiler_is_loaded() else function
 
 
 class CacheAgent:
     """Route every block's call through `apply`. The agent knows block and step by counting the calls.
 
-    It serves one request at a time. A new run starts after `steps_count` steps, after a block raises, and when a
-    block's tensors change their shape, dtype or device. Call `reset` if you abandon a run in any other way.
+    Each thread has its own count and results. A new run starts after `steps_count` steps, after a block raises, when a
+    block's tensors change their shape, dtype or device, and when a step's input does not continue the last step's.
     """
 
     def __init__(self, config: CacheConfig) -> None:
         self._config = checked(config)
-        self.reset()
+        self._run = _Run(self._config)
 
     def reset(self) -> None:
-        """Starts a new run and frees what is held."""
-        self._position = Position(self._config.blocks_count, self._config.steps_count)
-        self._forget()
-
-    def _forget(self) -> None:
-        self._results: dict[int, Any] = {}
-        self._inputs: list[Any] = []
-        self._changes: list[Any] = []
-        self._returns_tuple = False
+        """Starts a new run in this thread, and frees what is held for it."""
+        self._run.reset()
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `function`, or stands in for it.
@@ -63,64 +55,106 @@ class CacheAgent:
         """
         if not callable(function):
             raise ParametersInvalid(f"function must be callable, got {type(function).__name__}")
-        c = self._config
+        run, c = self._run, self._config
         never_reuses = c.step_interval == 1 or c.step_start == c.step_end or c.block_start == c.block_end
         if never_reuses or c.step_start >= c.steps_count or c.block_start >= c.blocks_count:
             return function(*args, **kwargs)
-        if c.method == "dit_block_cache" and kwargs.get("hidden_states") is None:
-            raise ParametersInvalid("dit_block_cache needs the keyword hidden_states")
-        if not self._position.continues_with(form_of([args, [kwargs[name] for name in sorted(kwargs)]])):
-            self._forget()
-        method = self._apply_attention if c.method == "attention_cache" else self._apply_block
+        inputs = []
+        if c.method == "dit_block_cache":
+            if (hidden := kwargs.pop("hidden_states", None)) is None:
+                raise ParametersInvalid("dit_block_cache needs the keyword hidden_states")
+            inputs = [x for x in (hidden, kwargs.pop("encoder_hidden_states", None)) if x is not None]
         try:
-            result = method(self._position.count.step, self._position.count.block, function, args, kwargs)
+            held = _uncompiled(run.recall)(function, inputs, args, kwargs)
+            result = held[0] if held else function(*inputs, *args, **kwargs)
+            _uncompiled(run.record)(result)
         except BaseException:
-            self.reset()
+            run.reset()
             raise
-        if self._position.advance():
-            self.reset()
         return result
+
+
+class _Run(threading.local):
+    def __init__(self, config: CacheConfig) -> None:
+        self._config, self._position = config, Position(config.blocks_count, config.steps_count)
+        self._has_logged = False
+        self.reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Run, (self._config,)
+
+    def reset(self) -> None:
+        self._position.restart()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._samples: dict[int, Any] = {}  # of each block's first and last input
+        self._results: dict[int, Any] = {}
+        self._inputs: list[Any] = []
+        self._changes: list[Any] = []
+        self._returns_tuple = False
 
     def _reuses(self, step: int) -> bool:
         c = self._config
         return c.step_start < step <= c.step_end and (step - c.step_start) % c.step_interval != 0
 
-    def _apply_attention(
-        self, step: int, block: int, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        result = self._results.pop(block) if block in self._results else function(*args, **kwargs)
-        if self._reuses(step + 1):
-            self._results[block] = _snapshot(result)
-        return result
+    def _locate(self, function: Callable[..., Any], arguments: list[Any]) -> None:
+        position, form = self._position, form_of(arguments)
+        if position.is_first_block_again(function):
+            self.reset()
+        if not position.continues_with(form):
+            self._forget()
+        block, main = position.count.block, first_float(arguments)
+        # An accelerator is waited for once in a step. Within a range of cached blocks, the inputs are not comparable.
+        if main is not None and (block == 0 or (main.is_cpu and self._config.method == "attention_cache")):
+            sample = sample_of(main)
+            # Ranks that decided differently would hang in the block's collectives.
+            lenient = block > 0 or (
+                distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+            )
+            if block in self._samples and not continues(sample, *self._samples[block], lenient):
+                if not self._has_logged:
+                    logger.info("CacheAgent starts a new run, because an input does not continue the last one")
+                self._has_logged, block = True, 0
+                self.reset()
+                position.continues_with(form)
+            self._samples[block] = self._samples.get(block, [sample])[0], sample
+        position.note(function)
 
-    def _apply_block(
-        self, step: int, block: int, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        hidden, encoder = kwargs.pop("hidden_states"), kwargs.pop("encoder_hidden_states", None)
-        inputs = [hidden] if encoder is None else [hidden, encoder]
-        first, last = self._config.block_start, self._config.block_end - 1
-        if self._reuses(step) and self._changes and first <= block <= last:
-            outputs = [x + change if block == first else x for x, change in zip(inputs, self._changes, strict=False)]
-            if len(outputs) < len(self._changes):
+    def recall(self, function: Callable[..., Any], inputs: list[Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        """The result that stands in for this call, if there is one."""
+        self._locate(function, [inputs, kwargs.get("hidden_states"), args, [kwargs[name] for name in sorted(kwargs)]])
+        c, step, block = self._config, self._position.count.step, self._position.count.block
+        if c.method == "attention_cache":
+            return [self._results.pop(block)] if block in self._results else []
+        if self._reuses(step) and self._changes and c.block_start <= block < c.block_end:
+            if len(inputs) < len(self._changes):
                 raise ParametersInvalid("reusing two outputs needs the keyword encoder_hidden_states")
-            return tuple(outputs) if self._returns_tuple else outputs[0]
-
-        if self._reuses(step + 1) and block == first:
+            pairs = zip(inputs, self._changes, strict=False)
+            outputs = tuple(x + change if block == c.block_start else x for x, change in pairs)
+            return [outputs if self._returns_tuple else outputs[0]]
+        if self._reuses(step + 1) and block == c.block_start:
             self._inputs = _snapshot(inputs)  # a block may work in place
-        result = function(*inputs, *args, **kwargs)
+        return []
+
+    def record(self, result: Any) -> None:
+        if self._config.method == "dit_block_cache":
+            self._record_changes(result)
+        elif self._reuses(self._position.count.step + 1):
+            self._results[self._position.count.block] = _snapshot(result)
+        if self._position.advance():
+            self.reset()
+
+    def _record_changes(self, result: Any) -> None:
         outputs = list(result) if isinstance(result, (tuple, list)) else [result]
         if len(outputs) not in (1, 2) or not all(is_array(x) or isinstance(x, Number) for x in outputs):
             raise ModelExecError(f"function must return one or two tensors, got {[type(x).__name__ for x in outputs]}")
-        if self._inputs and block == last:
-            self._record_changes(outputs)
-            self._returns_tuple = isinstance(result, (tuple, list))
-        return result
-
-    def _record_changes(self, outputs: list[Any]) -> None:
+        if not self._inputs or self._position.count.block != self._config.block_end - 1:
+            return
         if len(outputs) > len(self._inputs):
             raise ParametersInvalid("reusing two outputs needs the keyword encoder_hidden_states")
         before, after = ([getattr(x, "shape", ()) for x in side[: len(outputs)]] for side in (self._inputs, outputs))
         if before != after:
             raise ModelExecError(f"the cached blocks must return their inputs' shapes in order, {before}, got {after}")
         self._changes = [new - old for new, old in zip(outputs, self._inputs, strict=False)]
-        self._inputs = []
+        self._inputs, self._returns_tuple = [], isinstance(result, (tuple, list))

@@ -1,9 +1,10 @@
+import copy
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from mindiesd import CacheAgent, CacheConfig, ParametersInvalid, TimestepManager
 from mindiesd.utils import ConfigError, ModelExecError
@@ -84,6 +85,11 @@ def test_bad_calls(function, keyword, error, message):
         CacheAgent(CacheConfig("dit_block_cache", 1, 4, step_interval=2)).apply(function, **{keyword: torch.ones(2)})
 
 
+class Holder:
+    def __init__(self, x):
+        self.x = x
+
+
 @dataclasses.dataclass(frozen=True)
 class Output:
     sample: torch.Tensor
@@ -95,7 +101,7 @@ class Output:
         (lambda x: x, lambda y: y),
         (lambda x: [None, {"x": (x,)}], lambda y: y.pop()["x"][0]),
         (Output, lambda y: y.sample),
-        (lambda x: SimpleNamespace(x=x), lambda y: y.x),
+        (Holder, lambda y: y.x),
         (lambda x: x.numpy(), torch.from_numpy),
     ],
 )
@@ -163,6 +169,85 @@ def test_a_block_that_raises_ends_its_run(method):
     with pytest.raises(ZeroDivisionError):
         agent.apply(lambda hidden_states: 1 / 0, hidden_states=torch.ones(2))
     assert steps_that_compute(agent, [torch.ones(2)] * 6) == [0, 3]
+
+
+def noise(seed, *shape):
+    return torch.randn(shape or (2, 96, 8), generator=torch.Generator().manual_seed(seed))
+
+
+class Model:
+    """A flow of six steps through three blocks. Its tokens share a large bias and each step's modulation."""
+
+    def __init__(self, method, device="cpu", as_modules=True):
+        self.agent, self.device = CacheAgent(CacheConfig(method, 3, 6, step_interval=3)), device
+        self.blocks = [self.Block() if as_modules else self.Block.forward.__get__(self) for _ in range(3)]
+
+    class Block(torch.nn.Module):
+        def forward(self, hidden_states, prompt):
+            return hidden_states + hidden_states.tanh() * prompt
+
+    def __call__(self, seed, prompt, calls=18):
+        outputs = []
+        for step, block in (divmod(call, 3) for call in range(calls)):
+            if block == 0:
+                latents = noise(seed).lerp(noise(99), step / 6)
+                x = ((latents + 10 * noise(98, 8)) * (1 + noise(step, 8).abs())).to(self.device)
+            x = self.agent.apply(self.blocks[block], hidden_states=x, prompt=prompt)
+            outputs.append(x.cpu())
+        return torch.stack(outputs)
+
+
+@METHODS
+@pytest.mark.parametrize("seed", [1, 2], ids=["same_seed", "other_seed"])
+@pytest.mark.parametrize("calls", [2, 3, 4, 6, 11, 15])
+def test_an_abandoned_run_leaves_no_trace(method, seed, calls, device):
+    model, expected = Model(method, device), Model(method, device)(seed, 0.2)
+    model(1, 0.1, calls)
+    assert torch.equal(model(seed, 0.2), expected)
+
+
+def test_on_the_cpu_plain_functions_may_be_left_within_a_step():
+    model = Model("attention_cache", as_modules=False)
+    model(1, 0.1, calls=4)
+    assert torch.equal(model(2, 0.2), Model("attention_cache")(2, 0.2))
+
+
+@METHODS
+def test_a_run_that_goes_on_is_reused_and_waits_once_in_a_step(method, device):
+    class Waits(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function.__name__ in ("cpu", "item", "tolist", "__bool__") and not args[0].is_cpu
+            return function(*args, **(kwargs or {}))
+
+    model, computed = Model(method, device), []
+    model.blocks[1].register_forward_hook(lambda *_: computed.append(1))
+    with Waits() as waits:
+        model(1, 0.1)
+    assert len(computed) == 2 and waits.count == (0 if device == "cpu" else 18 + 6)  # 18 are the model's own
+
+
+@METHODS
+def test_threads_and_copies_have_runs_of_their_own(method):
+    agent = CacheAgent(CacheConfig(method, 2, 6, step_interval=3))
+    steps_that_compute(agent, [torch.ones(2)])
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(steps_that_compute, agent, [torch.ones(2)] * 2).result() == [0]
+    assert steps_that_compute(copy.deepcopy(agent), [torch.ones(2)] * 2) == [0]
+    assert steps_that_compute(agent, [torch.ones(2)] * 3) == [2]
+
+
+def test_a_rank_whose_shard_never_changes_reuses_with_the_others(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    agent = CacheAgent(CacheConfig("dit_block_cache", 2, 6, step_interval=3))
+    assert steps_that_compute(agent, [noise(1)] * 6) == [0, 3]
+
+
+def test_a_held_result_keeps_its_gradient():
+    agent, x = CacheAgent(CacheConfig("attention_cache", 1, 2, step_interval=2)), torch.ones(2, requires_grad=True)
+    assert torch.autograd.grad([agent.apply(torch.mul, x, 3) for _ in range(2)][1].sum(), x)[0].tolist() == [3, 3]
 
 
 def test_timesteps_of_other_threads_and_of_earlier_runs():

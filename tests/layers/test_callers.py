@@ -198,7 +198,7 @@ def test_telefuser_aisbench_and_huaweis_ports(qkv):
     agent = mindiesd.CacheAgent(mindiesd.CacheConfig("attention_cache", 1, 4, step_interval=2))
     first = agent.apply(mindiesd.attention_forward, *qkv)
     assert_attention(first, *qkv)
-    assert torch.equal(agent.apply(mindiesd.attention_forward, *reversed(qkv)).cpu(), first.cpu())
+    assert torch.equal(agent.apply(mindiesd.attention_forward, 0.9 * qkv[0], *qkv[1:]).cpu(), first.cpu())
     check_rope(qkv[0], "rotated_half")
 
 

@@ -54,20 +54,29 @@ def test_wrapper(record, dynamic):
 
 @pytest.mark.parametrize("method", ["attention_cache", "dit_block_cache"])
 def test_a_step_that_uses_the_cache(method, dynamic):
-    steps = 20 if dynamic else 4  # a static graph serves one step
+    """Requests are told apart as without compiling, and the block is compiled, but not once for each step."""
+    graphs = []
 
     def run(wrap):
-        agent = CacheAgent(CacheConfig(method, blocks_count=2, steps_count=steps, step_interval=2))
+        agent = CacheAgent(CacheConfig(method, blocks_count=2, steps_count=4, step_interval=2))
+
+        def block(hidden_states):
+            return hidden_states.sin()
 
         def step(x):
             for _ in range(2):
-                x = agent.apply(lambda hidden_states: hidden_states.sin(), hidden_states=x)
+                x = agent.apply(block, hidden_states=x)
             return x
 
         step = wrap(step)
-        return [step(torch.full((3,), float(number))) for number in range(2 * steps)]
+        return [step(draw(16, 8, seed=min(n, 1)).float() * 0.95**n) for n in range(7)]
 
-    torch.testing.assert_close(run(lambda step: compiled(step, dynamic)), run(lambda step: step))
+    torch.compiler.reset()
+    found = run(
+        lambda step: torch.compile(step, dynamic=dynamic, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    torch.testing.assert_close(found, run(lambda step: step))
+    assert 1 <= len(graphs) <= 2
 
 
 def test_reading_the_timestep(dynamic):
