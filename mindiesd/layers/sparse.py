@@ -19,7 +19,7 @@ from .._arguments import (
     warn_unknown,
 )
 from .._attention.attend_8bit import PRECISIONS
-from .._attention.dense import dense_attention
+from .._attention.dense import check_elements, dense_attention
 from ..sparse import AdaBSA, Clustered, Method, Problem, RainFusion, attend_sparsely
 from ..utils import ParametersInvalid
 from .quant.attention import dense_in_8_bits
@@ -60,8 +60,8 @@ def sparse_attention(
 
     `"clustered"` is the method to use. It groups each head's tokens by content, computes the blocks that matter most,
     and lets the others take part through their means. It needs no grid. `"rf_v2"` is MindIE-SD's RainFusion 2.0, which
-    groups tokens by position and drops the other blocks. With both, text attends and is attended to exactly.
-    `"ada_bsa"` is MindIE-SD's too. It keeps the tokens' order, and knows neither text nor a grid.
+    groups tokens by position and drops the other blocks. `"ada_bsa"` is MindIE-SD's too, and keeps the tokens'
+    order. With all of them, text attends and is attended to exactly.
 
     Args:
         q: `[batch, heads, tokens, head_size]`, or `[batch, tokens, heads, head_size]` for BSND.
@@ -103,7 +103,8 @@ def sparse_attention(
     warn_unknown("sparse_attention", kwargs, _INERT_KEYWORDS)
     as_choice(precision, "precision", ("bf16", *PRECISIONS))
     token_axis = as_choice(input_layout, "input_layout", ("BNSD", "BSND")).index("S")
-    q, k, v = autocast_operands(as_tensor(q, "q"), as_tensor(k, "k"), as_tensor(v, "v"))
+    check_elements({"q": as_tensor(q, "q"), "k": as_tensor(k, "k"), "v": as_tensor(v, "v")})  # before autocast copies
+    q, k, v = autocast_operands(q, k, v)
     check_operands({"q": q, "k": k, "v": v}, head_axis=3 - token_axis)
     heads = q.shape[3 - token_axis]
     if as_int(head_num, "head_num") not in (1, heads):
@@ -133,11 +134,9 @@ def sparse_attention(
     method: Method = Clustered() if sparse_type == "clustered" else RainFusion(protect_first_frame, compensate)
     if sparse_type == "ada_bsa":
         method = AdaBSA(as_share(cdf_threshold, "cdf_threshold"), as_truth(keep_sink, "keep_sink"))
-        if video_spans is not None or compensate:
-            raise ParametersInvalid("video_spans and compensate do not work with sparse_type 'ada_bsa'")
-        if as_int(txt_len, "txt_len"):  # SGLang sends it with every method
-            warn_once("'ada_bsa' ignores txt_len, so attention to text and from it is sparse too")
-        txt_len, latent_shape_q, latent_shape_k = 0, None, None
+        if compensate:
+            raise ParametersInvalid("compensate does not work with sparse_type 'ada_bsa'")
+        latent_shape_q = latent_shape_k = None
     queries, keys = describe_sequences(
         q.shape[2],
         k.shape[2],

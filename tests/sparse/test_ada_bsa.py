@@ -83,10 +83,10 @@ def test_a_nan_is_not_selected_away():
     assert torch.equal(out.isnan(), sparse_attention(q, k, v).isnan())
 
 
-def test_memory_is_linear_in_the_tokens():
-    q = Draw(torch.float32)(1, 1, 2**16, 1)
-    scores = 4 * (q.shape[2] // 8) ** 2
-    assert peak_bytes(lambda: select(q, q, 128, 1.0, 0.5, 0.0, True)) < scores / 8
+def test_beside_the_mask_memory_is_that_of_one_piece(monkeypatch):
+    monkeypatch.setattr("mindiesd.sparse.ada_bsa.heaviest_blocks._SCORES_PER_PIECE", {True: 2**14, False: 2**14})
+    q = Draw(torch.float32)(1, 2, 2**13, 1)
+    assert peak_bytes(lambda: select(q, q[:, :1], 8, 1.0, 0.5, 0.0, True)) < 1.5 * 2 * (2**13 // 8) ** 2
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -100,10 +100,17 @@ def test_it_compiles_with_gradients(dynamic):
     torch.testing.assert_close(*((out, *torch.autograd.grad(out.square().sum(), leaves)) for out in outs))
 
 
-def test_text_is_ignored_aloud(monkeypatch):
-    monkeypatch.setattr("mindiesd._arguments._warned", set())
-    with pytest.warns(UserWarning, match="ignores txt_len"):
-        sparse_attention(*operands(9, 9), sparse_type="ada_bsa", txt_len=2)
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [({"txt_len": 129}, [0, 1]), ({"video_spans": [{"start": 0, "latent_shape": (1, 25, 45)}]}, [8, 9])],
+    ids=["first", "last"],
+)
+def test_text_is_exact(text, blocks, device):
+    q, k, v = (x[:1].to(device) for x in operands(1280, 1280))
+    out = sparse_attention(q, k, v, sparse_type="ada_bsa", sparsity=0.9, **text)
+    mask = select(q, k, 128, 48**-0.5, 1.0, 0.9, True).cpu()
+    mask[:, :, blocks] = mask[..., blocks] = True
+    assert_attends(out, q.cpu(), k.cpu(), v.cpu(), mask.repeat_interleave(128, 2).repeat_interleave(128, 3), 48**-0.5)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +121,7 @@ def test_text_is_ignored_aloud(monkeypatch):
         ({"cdf_threshold": 90}, "cdf_threshold must be between 0 and 1"),
         ({"keep_sink": "False"}, "keep_sink must be a bool"),
         ({"compensate": True}, "compensate"),
-        ({"video_spans": [{"start": 0, "latent_shape": (1, 3, 3)}]}, "video_spans"),
+        ({"txt_len": 10}, "txt_len must be at most"),
     ],
 )
 def test_bad_arguments(change, message):

@@ -15,7 +15,8 @@ from .heaviest_blocks import RUN
 
 def _as_given(geometry: Geometry, device: torch.device) -> TokenOrder:
     positions = torch.arange(geometry.tokens, device=device)
-    return TokenOrder(positions, positions, positions.new_zeros(geometry.blocks, dtype=torch.bool))
+    has_text = positions.new_zeros(geometry.blocks).index_fill(0, geometry.context_of(positions) // geometry.block, 1)
+    return TokenOrder(positions, positions, has_text.bool())
 
 
 @dataclass(frozen=True)
@@ -37,4 +38,6 @@ class AdaBSA(Method):
         mask = torch.ops.mindiesd_internal.heaviest_blocks(
             q.detach(), k.detach(), problem.keys.block, problem.scale, *rule
         )
+        if problem.queries.video_tokens < q.shape[2] or problem.keys.video_tokens < k.shape[2]:
+            mask = mask | (order.queries.protected[:, None] | order.keys.protected)
         return Selection(q, k, v, BlockTables(mask))

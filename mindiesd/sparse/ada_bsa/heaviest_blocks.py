@@ -1,6 +1,7 @@
 """The selection of `ada_bsa`: each row's blocks with the greatest estimated weight. Tensors are BNSD."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -51,32 +52,37 @@ def _sums(x: Tensor, size: int, count: int, axis: int) -> Tensor:
     return x.unflatten(axis, (count, size)).sum(axis + 1)
 
 
-def _select_heads(block: int, scale: float, rule: Rule, query: Tensor, key: Tensor) -> list[Tensor]:
-    rows, columns = count_blocks(query.shape[1], block), count_blocks(key.shape[1], block)
+def _select_heads(block: int, scale: float, rule: Rule, kept: Tensor, query: Tensor, key: Tensor) -> list[Tensor]:
+    """Fills `kept`. It and `query` have an axis for the heads that share a key head.
+
+    Nothing made for one piece outlives it: even a small tensor would keep the heap from reusing the piece's memory.
+    """
+    rows, columns = kept.shape[2:]
     dtype = torch.float32 if query.is_cpu else query.dtype  # accelerators are many times slower in float32
     # With a run's keys reversed, one product of two runs sums the antidiagonal of their scores.
     keys = key[:, : key.shape[1] // RUN * RUN].unflatten(1, (-1, RUN)).flip(2).flatten(2).to(dtype).mT
-    per_row, per_column = (min(block // RUN, count_blocks(x.shape[1], RUN)) for x in (query, key))
-    work, kept = len(query) * rows * per_row * keys.shape[2], []
-    for part in pieces(rows, count_blocks(work, _SCORES_PER_PIECE[query.is_cpu])):
-        q = query[:, part.start * block : part.stop * block].to(dtype)
+    per_row, per_column = (min(block // RUN, count_blocks(x.shape[-2], RUN)) for x in (query, key))
+    parts = pieces(rows, count_blocks(len(key) * rows * per_row * keys.shape[2], _SCORES_PER_PIECE[query.is_cpu]))
+    for part, member in itertools.product(parts, range(query.shape[1])):
+        q = query[:, member, part.start * block : part.stop * block].to(dtype)
         q = (pad(q, (0, 0, 0, -q.shape[1] % RUN)) if q.shape[1] % RUN else q).reshape(len(q), -1, keys.shape[1])
-        weights = torch.baddbmm(q.new_zeros(()), q, keys, beta=0, alpha=scale / RUN).softmax(2)
-        kept.append(_sums(_sums(weights, per_row, part.stop - part.start, 1).float(), per_column, columns, 2))
-    return [keep_by_weight(torch.cat(kept, 1), rule)]
+        weights = torch.bmm(q * (scale / RUN), keys).softmax(2)  # scaled first, or float16 would overflow
+        weights = _sums(_sums(weights, per_row, part.stop - part.start, 1).float(), per_column, columns, 2)
+        kept[:, member, part] = keep_by_weight(weights, rule)
+    return []
 
 
 def heaviest_blocks(
     query: Tensor, key: Tensor, block: int, scale: float, threshold: float, sparsity: float, keep_sink: bool
 ) -> Tensor:
     """A block mask. The weights come from the softmax over pairs of runs, each scored by its antidiagonal."""
+    kept = _fake(query, key, block)
     if key.shape[2] < RUN:
-        return _fake(query, key, block).fill_(True)
-    if key.shape[1] != query.shape[1]:
-        key = key.repeat_interleave(query.shape[1] // key.shape[1], 1)
+        return kept.fill_(True)
     select = functools.partial(_select_heads, block, scale, Rule(threshold, sparsity, keep_sink))
-    scores = query.shape[1] * query.shape[2] * key.shape[2] // RUN**2
-    return by_heads(select, query, key, parts=count_blocks(scores, _SCORES_PER_PIECE[False]))[0]
+    parts = count_blocks(key.shape[1] * query.shape[2] * key.shape[2] // RUN**2, _SCORES_PER_PIECE[False])
+    by_heads(select, *(x.unflatten(1, (key.shape[1], -1)) for x in (kept, query)), key, parts=parts)
+    return kept
 
 
 def _fake(query: Tensor, key: Tensor, block: int, *_: Any) -> Tensor:
