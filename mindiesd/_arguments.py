@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, SupportsIndex
 
@@ -14,6 +14,7 @@ from .utils import ParametersInvalid
 
 _ARGUMENT_ERROR = "invalid argument: "
 _TYPE_ERROR = "() Expected a value of type"  # from matching the schema
+_CHANGE_THE_RESULT = ("alibi", "bias", "causal", "dropout", "mask", "scale", "softcap", "window")
 _warned: set[str] = set()
 
 
@@ -100,9 +101,13 @@ def warn_once(message: str) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def warn_unknown(function: str, keywords: Iterable[str], known: tuple[str, ...]) -> None:
-    for name in keywords:
+def warn_unknown(function: str, keywords: Mapping[str, object], known: tuple[str, ...]) -> None:
+    """Servers pass options of later releases. But another library's name for a mask, say, must not be dropped."""
+    for name, value in keywords.items():
         if name not in known:
+            is_off = value is None or (isinstance(value, (int, float, tuple)) and value in (0, -1, (-1, -1)))
+            if not is_off and [word for word in _CHANGE_THE_RESULT if word in name.split("_")]:
+                raise ParametersInvalid(f"{function} has no argument {name!r}, and ignoring it would change the result")
             warnings.warn(f"{function} ignores the unknown argument {name!r}", stacklevel=3)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._attention.dense.sdpa import on_our_kernel, register_route, through_sdpa, trains
+from .._attention.dense.sdpa import like_sdpa_on_our_kernel, register_route, through_sdpa, trains
 from .attention import HOPPER, why_not
 
 
@@ -16,7 +16,7 @@ def _hopper_beats_sdpa(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal_offset: int | None, scale: float) -> Tensor:
     if mask is None and causal_offset is None and _hopper_beats_sdpa(q, k, v):
-        return on_our_kernel(q, k, v, scale)[0]
+        return like_sdpa_on_our_kernel(q, k, v, scale)
     return through_sdpa(q, k, v, mask, causal_offset, scale)
 
 

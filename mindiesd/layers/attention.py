@@ -60,7 +60,7 @@ def attention_forward(
         fused: False computes in float32.
         head_first: Describes the tensors. The keyword `layout` does not.
         **kwargs: `is_causal` or `causal` lets query `i` see keys `0..i`. `opt_mode`, `op_type` and `layout` are
-            checked, but change nothing. Others are ignored with a warning.
+            checked, but change nothing. Others are ignored with a warning, or refused if they name a mask or the like.
     """
     operands = _operands(query=query, key=key, value=value)
     token_axis = 2 if as_flag(head_first, "head_first") else 1

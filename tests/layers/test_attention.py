@@ -251,3 +251,12 @@ def test_v3_in_bsnd_with_grouped_heads_and_uneven_blocks(device):
     assert_attention(out, q, k, v, mask.repeat_interleave(64, 2).repeat_interleave(128, 3)[:, :, :100, :300])
     with pytest.raises(ParametersInvalid, match="k_dequant_scale must be None"):
         rain_fusion_attention_v3(q, k, v, mask, k_dequant_scale=q, **settings)
+
+
+@pytest.mark.parametrize("given", [{"attention_mask": torch.ones(2, 2)}, {"softmax_scale": 1.0}, {"dropout_p": 0.1}])
+def test_another_librarys_keyword_is_not_dropped(given):
+    x = torch.ones(1, 2, 1, 8)
+    with pytest.raises(ParametersInvalid, match=f"no argument '{next(iter(given))}'"):
+        attention_forward(x, x, x, **given)
+    with pytest.warns(UserWarning, match="unknown argument"):
+        attention_forward(x, x, x, dropout_p=0.0, window_size=(-1, -1), attention_mask=None)

@@ -76,3 +76,17 @@ def test_a_nan_result_that_the_loss_ignores_spoils_no_gradient(device):
     k[:, -1] = torch.inf
     out = attention_forward(*(leaves := [x.detach().requires_grad_() for x in (q, k, v)]), causal=True)
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(out[:, :-1].sum(), leaves))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_bad_bias_spoils_only_its_row_and_the_keys_that_it_sees(bad, causal, device):
+    mask = PADDING.float().log().masked_fill(torch.eye(QUERIES, KEYS).flip(1).bool(), -torch.inf)
+    mask[3, 1] = mask[1, 6] = bad  # causality hides the second
+    seen, bad_rows = (mask != -torch.inf) & (CAUSAL | (not causal)), [3] if causal else [1, 3]
+    sizes = [(QUERIES, 4), (KEYS, 2), (KEYS, 2), (QUERIES, 4)]
+    tensors = [draw(*size, 8, dtype=torch.float32, seed=i) for i, size in enumerate(sizes)]
+    found = with_gradients(masked(mask, causal=causal), *(x.to(device, copy=True) for x in tensors))
+    tensors[0][bad_rows] = torch.nan
+    exact = with_gradients(lambda *qkv: row_by_row(*qkv, seen.expand(4, -1, -1)), *(x.double() for x in tensors))
+    torch.testing.assert_close(found, exact, equal_nan=True, rtol=1e-4, atol=1e-5)

@@ -7,7 +7,7 @@ from . import cpu  # noqa: F401  (it registers its route)
 from .checks import check_elements, check_scores, checked_mask
 from .non_finite import causal_spans, without_hidden_keys, without_leaks
 from .packed import packed_attention
-from .sdpa import attend_to_nothing, with_positive_scale
+from .sdpa import attend_to_nothing, trains, with_positive_scale
 
 __all__ = ["check_elements", "check_scores", "dense_attention", "packed_attention"]
 
@@ -24,8 +24,12 @@ def dense_attention(
         return attend_to_nothing(q, k, v)
     q, scale = with_positive_scale(q, scale)
 
+    bias = mask
+    if mask is not None and mask.is_floating_point() and (causal_offset is not None or mask.shape[2] != 1):
+        bias = mask.nan_to_num(0, 0, -torch.inf) if trains(q, k, v) else mask  # without_leaks puts the NaN back
+
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return torch.ops.mindiesd_internal.attend_densely(q, k, v, mask, causal_offset, scale)
+        return torch.ops.mindiesd_internal.attend_densely(q, k, v, bias, causal_offset, scale)
 
     if causal_offset is not None:
         return without_leaks(attend, q, k, v, mask, causal_spans(q, k, causal_offset))

@@ -115,7 +115,7 @@ class _Sight:
     def to_queries(self, marks: Tensor) -> Tensor:
         counts = marks.mT.float()
         if self.mask is not None:
-            return torch.cat([torch.einsum("bnqk,bnck->bnqc", seen, counts) > 0 for _, seen in self._rows()], 2)
+            return torch.cat([torch.einsum("bnqk,bnck->bnqc", seen, counts) > 0 for _, seen in self._rows(visible)], 2)
         assert self.spans is not None
         so_far = torch.nn.functional.pad(counts.cumsum(3), (1, 0))
         return (so_far.index_select(3, self.spans[1]) > so_far.index_select(3, self.spans[0])).mT
@@ -124,18 +124,25 @@ class _Sight:
         counts = marks.mT.float()
         totals = counts.new_zeros(*counts.shape[:3], self.keys + (self.mask is None))
         if self.mask is not None:
-            for rows, seen in self._rows():
+            for rows, seen in self._rows(visible):
                 totals += torch.einsum("bnqk,bncq->bnck", seen, counts[..., rows])
             return (totals > 0).mT
         assert self.spans is not None
         steps = totals.index_add_(3, self.spans[0], counts).index_add_(3, self.spans[1], -counts)
         return (steps.cumsum(3)[..., :-1] > 0).mT
 
-    def _rows(self) -> Any:
+    def spoiled_by_bias(self) -> Tensor | bool:
+        if self.mask is None or not self.mask.is_floating_point():
+            return False
+        if self.spans is None:
+            return ~(self.mask.amax(3, keepdim=True) < torch.inf)
+        return torch.cat([bad.amax(3, keepdim=True) > 0 for _, bad in self._rows(lambda x: ~(x < torch.inf))], 2)
+
+    def _rows(self, counts: Callable[[Tensor], Tensor]) -> Any:
         assert self.mask is not None
         mask = self.mask.expand(-1, -1, self.queries, self.keys)
         for rows in pieces(self.queries, count_blocks(mask.numel(), _MASK_ENTRIES_PER_STEP)):
-            seen = visible(mask[:, :, rows])
+            seen = counts(mask[:, :, rows])
             if self.spans is not None:
                 columns, (first, stop) = torch.arange(self.keys, device=mask.device), self.spans[:, rows, None]
                 seen = seen & (columns >= first) & (columns < stop)
@@ -152,8 +159,10 @@ def _marks(x: Tensor) -> Tensor:
     return ~x.isfinite() if x.is_cpu else has_non_finite(x)
 
 
-def _known_to_be_finite(*tensors: Tensor) -> bool:
-    return tensors[0].is_cpu and all(bound.isfinite() for x in tensors for bound in (x.amin(), x.amax()))
+def _known_to_be_finite(mask: Tensor | None, *tensors: Tensor) -> bool:
+    if not tensors[0].is_cpu or (mask is not None and mask.is_floating_point() and not mask.amax() < torch.inf):
+        return False
+    return all(bound.isfinite() for x in tensors for bound in (x.amin(), x.amax()))
 
 
 def _follow(query: Tensor, key: Tensor, value: Tensor, sight: _Sight) -> tuple[Tensor, Tensor, Tensor]:
@@ -161,7 +170,7 @@ def _follow(query: Tensor, key: Tensor, value: Tensor, sight: _Sight) -> tuple[T
     bad_keys = has_non_finite(key)
     marks = torch.cat([torch.ones_like(bad_keys), bad_keys, _marks(value)], 3)
     seen = sight.to_queries(with_equal_heads(query, marks))
-    weights = seen[..., 1:2] | (seen[..., :1] & has_non_finite(query))
+    weights = seen[..., 1:2] | (seen[..., :1] & has_non_finite(query)) | sight.spoiled_by_bias()
     return seen[..., :1], weights, weights | seen[..., 2:]
 
 
@@ -174,7 +183,7 @@ def _no_gradients_spoiled(grad_out: Tensor, query: Tensor, key: Tensor, value: T
 
 
 def spoiled_results(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spans: Tensor | None) -> Tensor:
-    if _known_to_be_finite(query, key, value):
+    if _known_to_be_finite(mask, query, key, value):
         return _none_spoiled(query)
     return _follow(query, key, value, _Sight(query, key, mask, spans))[2].contiguous()
 
@@ -183,7 +192,7 @@ def spoiled_gradients(
     grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spans: Tensor | None
 ) -> tuple[Tensor, ...]:
     """A NaN result that the loss does not use spoils nothing."""
-    if _known_to_be_finite(grad_out, query, key, value):
+    if _known_to_be_finite(mask, grad_out, query, key, value):
         return _no_gradients_spoiled(grad_out, query, key, value)
     sight, bad_grads = _Sight(query, key, mask, spans), _marks(grad_out)
     sees_a_key, weights, results = _follow(query, key, value, sight)

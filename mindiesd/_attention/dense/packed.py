@@ -53,11 +53,14 @@ def _lengths(offsets: Offsets, name: str, tokens: int) -> list[int]:
 
 
 def _causal_spans(q_lens: list[int], kv_lens: list[int], device: torch.device) -> Tensor:
-    queries, keys = torch.tensor([q_lens, kv_lens], device="cpu")
-    firsts = (keys.cumsum(0) - keys).repeat_interleave(queries)
-    stops = (keys - queries).cumsum(0).repeat_interleave(queries) + torch.arange(1, sum(q_lens) + 1, device="cpu")
-    spans = torch.stack([firsts, stops.maximum(firsts)])
-    return spans.to(device, non_blocking=True)
+    """Made on the device, because a captured graph would copy from host memory that is long gone."""
+    spans, first = torch.empty(2, sum(q_lens), dtype=torch.int64, device=device), 0
+    for segment, queries, keys in zip(spans.split(q_lens, 1), q_lens, kv_lens, strict=True):
+        segment[0].fill_(first)
+        first += keys
+        segment[1].copy_(torch.arange(first - queries + 1, first + 1, device=device))
+    spans[1].clamp_(min=spans[0])
+    return spans
 
 
 def _attend(

@@ -36,6 +36,12 @@ def on_our_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor
     return attend(q, k, v, BlockTables(), block=128, scale=scale, wants_lse=True)
 
 
+def like_sdpa_on_our_kernel(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """Callers view the result, which SDPA lays out like the query."""
+    axis = token_axis(q)
+    return on_our_kernel(q, k, v, scale)[0].transpose(axis, 2).contiguous().transpose(axis, 2)
+
+
 def attend_to_nothing(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return q.new_zeros(q.shape) + (q[:0].sum() + k[:0].sum() + v[:0].sum())  # so that all three have a gradient
 
@@ -125,6 +131,8 @@ def through_sdpa(
     """`mask_dtype` is what the device's kernel takes for an additive mask, if not the query's dtype."""
     q, k, v = (_as_sdpa_reads_it(x) for x in (q, k, v))
     if mask is None and not causal_offset:
+        if q.dtype == torch.float32:  # CUDA has no fused kernel for grouped heads in it, and would build all the scores
+            k, v = with_equal_heads(q, k), with_equal_heads(q, v)
         causal, grouped = causal_offset is not None, bool(q.shape[1] != k.shape[1])
         return scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
     # Fused kernels take a mask or grouped heads but not both, and SDPA would build all the scores.
