@@ -7,11 +7,14 @@ NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc -type f)
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 OTHER_ARCH := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
-  or (backward_on_gpu and (bfloat16 or single)) \
+  or (backward_on_gpu and (bfloat16 or single or clustered)) or (no_synchronisation and triton) \
   or (test_compensation and ragged_grid) or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
 # The ends of the range in mindiesd/_cuda/support.py. Wheels for aarch64 begin with 3.5.
 TRITON_oldest := $(if $(filter x86_64,$(shell uname -m)),3.3.0,3.5.0)
 TRITON_newest := 3.9.0
+TRITON_3.7 := 3.7.1
+TRITON_3.8 := 3.8.0
+TRITONS := oldest newest $(if $(TEST_EVERY_KERNEL),3.7 3.8)
 OLDEST_TORCH := 2.7.1
 # What `make test-quick` and `make test-oldest` run: each part of the package, without compilers and child processes.
 CORE := tests/test_layout.py tests/ops/test_steps.py tests/ops/test_attention.py tests/sparse tests/layers/test_attention.py \
@@ -91,7 +94,7 @@ $(VENV)/install.done: $(VENV)/requirements.done pyproject.toml setup.py $(NATIVE
 	  $(BIN)/python -m pip install --quiet --no-build-isolation --editable .
 	touch $@
 
-tritons: $(foreach end,oldest newest,$(VENV)/triton-$(end)/$(TRITON_$(end)).done)
+tritons: $(foreach end,$(TRITONS),$(VENV)/triton-$(end)/$(TRITON_$(end)).done)
 
 $(VENV)/triton-%.done: | $(VENV)/requirements.done
 	rm -rf $(@D)

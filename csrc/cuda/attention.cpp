@@ -1,10 +1,10 @@
 // Block-sparse attention on CUDA. mindiesd/_cuda/attention.py chooses a kernel for each run of equal samples. Nothing
 // here needs the CUDA toolkit.
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/arange.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <cmath>
-#include <limits>
 
 #include "ops/attention_operators.h"
 
@@ -31,8 +31,11 @@ AttentionResult attend(const Attention& call, const BlockTables& tables) {
     if (run.q_len == 0 || call.q_heads == 0) continue;
     const at::Tensor out = call.queries_of(run, result.out), lse = call.queries_of(run, result.lse);
     if (run.kv_len == 0 || indices.size(2) == 0) {
-      out.zero_();
-      lse.fill_(-std::numeric_limits<double>::infinity());
+      // There is nothing to name, so any count but 0 makes a bad row.
+      const at::Tensor rows = at::arange(run.q_len, counts.options().dtype(at::kLong)).floor_divide(call.block_q);
+      const at::Tensor is_bad = call.rows_of(run, counts).ne(0).index_select(2, rows);
+      out.zero_().masked_fill_(is_bad.unsqueeze(3), NAN);
+      lse.fill_(-INFINITY).masked_fill_(is_bad, NAN);
       continue;
     }
     launch_run({call.queries_of(run, query), call.keys_of(run, call.key), call.keys_of(run, call.value),

@@ -26,8 +26,8 @@ def rounded_to_mxfp8(x: Tensor) -> Tensor:
 
 
 def _sample(draw: Draw, weight: Tensor, weight_scale: Tensor) -> Arguments:
-    bias = draw(_OUTPUTS, dtype=torch.float32)
-    return {"x": draw(_ROWS, _INPUTS), "weight": weight, "weight_scale": weight_scale, "bias": bias}
+    bias = draw(len(weight), dtype=torch.float32)
+    return {"x": draw(_ROWS, weight.shape[1]), "weight": weight, "weight_scale": weight_scale, "bias": bias}
 
 
 def _int8_sample(draw: Draw) -> Arguments:
@@ -36,12 +36,13 @@ def _int8_sample(draw: Draw) -> Arguments:
 
 
 def _mxfp8_sample(draw: Draw) -> Arguments:
-    weight = (draw(_OUTPUTS, _INPUTS) * 64).to(torch.float8_e4m3fn).view(torch.int8)
-    return _sample(draw, weight, (draw(_OUTPUTS, 3) + 120).to(torch.uint8))
+    """Its sizes are such that Blackwell's kernel takes it."""
+    weight = (draw(16, 128) * 64).to(torch.float8_e4m3fn).view(torch.int8)
+    return _sample(draw, weight, (draw(16, 4) + 120).to(torch.uint8))
 
 
 def _mxfp8_product(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor) -> Tensor:
-    powers = 2 ** (weight_scale.double() - 127).repeat_interleave(32, 1)[:, :_INPUTS]
+    powers = 2 ** (weight_scale.double() - 127).repeat_interleave(32, 1)
     return linear(rounded_to_mxfp8(x), weight.view(torch.float8_e4m3fn).double() * powers, bias)
 
 

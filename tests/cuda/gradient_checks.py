@@ -57,8 +57,8 @@ def check_rows_that_need_care_beside_others(device):
     compare(ours(RAINFUSION, arguments, device), RAINFUSION, arguments)
 
 
-def backward(arguments, grad_out, grad_lse, **changes):
-    out, lse = find_operator(RAINFUSION.operators[0])(**arguments)
+def backward(arguments, grad_out, grad_lse, results=None, **changes):
+    out, lse = results or find_operator(RAINFUSION.operators[0])(**arguments)
     query, key, value, *tables = (
         (arguments | changes)[n] for n in ("query", "key", "value", "select_idx", "select_num_idx")
     )
@@ -74,7 +74,14 @@ def check_bad_entries(dtype, device):
     upstream = (
         (torch.arange(x.numel()) * 5 % 7 - 3).view(x.shape) / 4 for x in (given["query"], given["query"][..., 0])
     )
-    found = backward(given, next(upstream).to(device, dtype), next(upstream).to(device), **to_device(bad, device))
+    results = find_operator(RAINFUSION.operators[0])(**given)
+    for x in results:  # as the forward kernels leave bad rows; the CPU's would raise
+        x[:, 1] = torch.nan
+    upstream = next(upstream).to(device, dtype), next(upstream).to(device)
+    found = backward(given, *upstream, results, **to_device(bad, device))
+    for x in found:
+        assert x[:, 1].isnan().all()
+        x[:, 1] = 0
     compare(found, RAINFUSION, arguments)
 
 

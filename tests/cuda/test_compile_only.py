@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 from mindiesd._cuda import support
 from mindiesd._native.builder import find_nvcc
@@ -35,6 +36,7 @@ USUAL = [
 OTHERS = [("sm_86", "attention", FP32, 256, 128), ("sm_86", "clustering", BF16, 128, 128)]
 # Small tiles compile quickly.
 ENDS = [("oldest", "sm_80", 16, 16), ("newest", "sm_90", 16, 16)]
+BETWEEN = {"3.7": (3, 7), "3.8": (3, 8)}  # they bring another ptxas than either end
 if EXHAUSTIVE:
     USUAL = [
         *itertools.product(SHARED_MEMORY, ATTENTION, (BF16, FP16), (128, 64)),
@@ -50,6 +52,7 @@ if EXHAUSTIVE:
     ]
     ENDS += itertools.product(("oldest", "newest"), SHARED_MEMORY, [128], [128])
     ENDS.remove(("oldest", "sm_120", 128, 128))  # we refuse that pair
+    ENDS += itertools.product(BETWEEN, ("sm_90", "sm_100"), [128], [128])
 
 
 def compile_for(target, workload, dtype, size, block):
@@ -73,6 +76,28 @@ def test_other_calls_fit(target, workload, dtype, size, block):
     compile_for(target, workload, dtype, size, block)
 
 
+def test_no_length_compiles_a_kernel_again(monkeypatch):
+    variants, counts = set(), []
+
+    def specialised(value):
+        if isinstance(value, tuple):
+            return tuple(map(specialised, value))
+        return (value == 1, value % 16 == 0) if isinstance(value, int) else None
+
+    def note(kernel, *arguments, grid, warmup, **options):
+        pairs = zip(kernel.params, arguments, strict=False)
+        key = [specialised(x) for parameter, x in pairs if isinstance(x, tuple) or not parameter.do_not_specialize]
+        variants.add((kernel.__name__, *key, *options.items()))
+
+    monkeypatch.setattr(triton.JITFunction, "run", note)
+    for tokens in (4096, 4097, 4200, 4096 + 8 * 128, 4608):
+        monkeypatch.setattr(workloads, "TOKENS", tokens)
+        for workload in ATTENTION:
+            getattr(workloads, workload)(BF16, 128, 128)
+        counts.append(len(variants))
+    assert 9 <= counts[0] == counts[-1]
+
+
 def check_this_triton(target, size, block):
     launched = {launch.kernel.name for w in workloads.NAMES for launch in compile_for(target, w, BF16, size, block)}
     sources = "".join(path.read_text() for path in (ROOT / "mindiesd/_cuda/kernels").glob("*.py"))
@@ -89,7 +114,7 @@ def test_every_kernel_at_an_end_of_tritons_range(end, target, size, block):
         import sys
         sys.path.insert(0, {str(folder)!r})
         from tests.cuda.test_compile_only import check_this_triton, support
-        assert support.triton_version() == {oldest if end == "oldest" else support.NEWEST_TRITON}
+        assert support.triton_version() == {oldest if end == "oldest" else BETWEEN.get(end, support.NEWEST_TRITON)}
         check_this_triton({target!r}, {size}, {block})
     """
     run_python(code, cwd=ROOT)
@@ -102,7 +127,7 @@ def test_the_hopper_kernel_neither_spills_nor_serialises(tmp_path):
     flags.append("-Xcompiler=-Wall,-Wextra,-Werror")
     report = run(find_nvcc(), *flags, includes, "-c", source / "hopper/launch.cu", "-o", tmp_path / "launch.o").stderr
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report)
-    assert len(frames) >= 6
+    assert len(frames) >= 7
     assert set(frames) == {("0", "0", "0")}
     assert "Performance Loss" not in report
     toolkit = re.search(r'INCLUDES="-I([^"]+)"', run(find_nvcc(), "--dryrun", source / "hopper/launch.cu").stderr)[1]

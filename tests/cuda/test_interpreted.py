@@ -18,7 +18,7 @@ from ..ops.test_steps import check_step
 from ..sparse import test_clustered
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
 from . import EXHAUSTIVE, gradient_checks
-from .bad_tables import check_bad_entries_are_skipped
+from .bad_tables import check_bad_rows_are_nan
 from .workloads import as_on_cuda
 
 # One dtype per sample, in rotation, because the interpreter is slow.
@@ -87,15 +87,16 @@ class TestInterpreted:
         x, members = torch.full((1, 1, 150, 8), value), torch.arange(150)
         assert torch.equal(cuda_steps.cluster_tokens(x, members, torch.eye(8)[None, None], 100, 32)[0, 0], members)
 
-    def test_bad_entries(self):
+    @pytest.mark.parametrize("block", [128, 100])
+    def test_bad_entries(self, block):
         def call(query, key, value, select_idx, select_num_idx, scale, **_):
             # Below the operator, which would raise for CPU tensors.
             out, lse = torch.empty_like(query), torch.empty(query.shape[:2])
             views = [x.transpose(0, 1)[None] for x in (query, key, value, select_idx, select_num_idx, out, lse)]
-            torch.ops.mindiesd_internal.attend_run(*views, 128, 128, scale)
+            torch.ops.mindiesd_internal.attend_run(*views, 128, block, scale)
             return out, lse
 
-        check_bad_entries_are_skipped(call, "cpu")
+        check_bad_rows_are_nan(call, "cpu", block)
 
     @pytest.mark.parametrize("step", [step for step in STEPS if hasattr(cuda_steps, step.name)], ids=lambda s: s.name)
     def test_step(self, step):

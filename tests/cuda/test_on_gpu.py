@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mindiesd import attention_forward, ops, sparse_attention
+from mindiesd import attention_forward, attention_forward_varlen, ops, sparse_attention
 from mindiesd._cuda.attention import SWITCH
 from mindiesd._native.builder import find_nvcc
 from mindiesd.cli.info import collect
@@ -12,7 +12,7 @@ from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import to_device
 
 from ..helpers import DTYPES, check_against_reference
-from .bad_tables import check_bad_entries_are_skipped
+from .bad_tables import check_bad_rows_are_nan
 
 pytestmark = pytest.mark.cuda
 rainfusion = torch.ops.mindiesd.rainfusionattention
@@ -40,7 +40,14 @@ def test_each_kernel(name, dtype, kernel):
 
 @pytest.mark.parametrize("block", [128, 256])
 def test_bad_entries(kernel, block):
-    check_bad_entries_are_skipped(rainfusion, "cuda", block)
+    check_bad_rows_are_nan(rainfusion, "cuda", block)
+
+
+def test_bad_entries_in_a_table_of_no_width():
+    arguments = to_device(AttentionCase((300,), (300,)).with_tables(torch.float16), "cuda")
+    arguments["select_num_idx"].zero_()[1, 0] = 1
+    out, lse = rainfusion(**arguments | {"select_idx": arguments["select_idx"][..., :0]})
+    assert out[128:256, 0].isnan().all() and lse.isnan().sum() == 128 and not out.nan_to_num().any()
 
 
 @pytest.mark.parametrize("size", [64, 128])
@@ -71,6 +78,8 @@ def test_no_synchronisation_even_for_a_new_geometry(kernel):
         try:
             results = [
                 sparse_attention(q, q, q, latent_shape_q=(5, 9, 30), **VIDEO),
+                sparse_attention(q, q, q, **VIDEO | {"sparse_type": "clustered"}),
+                sparse_attention(q, q, q, **VIDEO | {"sparse_type": "ada_bsa"}),
                 torch.ops.mindiesd.block_sparse_attention(**ragged)[0],
             ]
         finally:
@@ -84,7 +93,12 @@ def test_graph_capture(kernel):
     ragged = to_device(CASES["packed_batch"].with_tables(torch.float16), "cuda")
 
     def work():
-        return sparse_attention(q, q, q, latent_shape_q=(8, 16, 16), **VIDEO), rainfusion(**ragged)
+        return (
+            sparse_attention(q, q, q, latent_shape_q=(8, 16, 16), **VIDEO),
+            sparse_attention(q, q, q, **VIDEO | {"sparse_type": "clustered"}),
+            attention_forward_varlen(q[0], q[0], q[0], [0, 56, 2056], [0, 1000, 2056], causal=True),
+            rainfusion(**ragged),
+        )
 
     work()
     graph = torch.cuda.CUDAGraph()
@@ -108,6 +122,7 @@ def test_long_dense_attention_goes_to_the_hopper_kernel(kernel):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         out = attention_forward(q, k, v)
     assert any("attend_run_hopper" in event.name for event in profile.events()) == (kernel == "hopper")
+    assert out.is_contiguous()
     exact = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2).double() for x in (q, k, v)))
     torch.testing.assert_close(out.double(), exact.transpose(1, 2), rtol=0.01, atol=1e-3)
 

@@ -36,6 +36,27 @@ __global__ __launch_bounds__(kThreads, 1) void attention(const __grid_constant__
   }
 }
 
+// The attention kernel skips what is out of range in a row of the tables. This runs after it, with one warp per job,
+// and overwrites that row's results with NaN.
+__global__ void spoil_bad_rows(const __grid_constant__ Problem problem, int jobs) {
+  const int index = blockIdx.x * kMeasureWarps + threadIdx.x / 32, q_tiles = tiles_in(problem.q_len);
+  if (index >= jobs) return;
+  const Job job{index / q_tiles, index % q_tiles, 0, 0};
+  const TableRow row(problem, job);
+  bool is_bad = row.has_bad_count();
+  for (int entry = lane(); entry < row.entries(); entry += 32) is_bad |= row.tiles(problem, entry).y == 0;
+  if (!__any_sync(kWholeWarp, is_bad)) return;
+  const int sample = job.head_of_run / problem.heads, head = job.head_of_run % problem.heads;
+  for (int token = job.q_tile * kTile + lane(); token < min((job.q_tile + 1) * kTile, problem.q_len); token += 32) {
+    const auto offset_in = [&](const View& view) {
+      return sample * view.strides[0] + head * view.strides[1] + token * view.strides[2];
+    };
+    uint16_t* const out = static_cast<uint16_t*>(problem.out.data) + offset_in(problem.out);
+    for (int channel = 0; channel < problem.head_dim; ++channel) out[channel] = 0x7fff;  // a NaN in both dtypes
+    static_cast<float*>(problem.lse.data)[offset_in(problem.lse)] = __int_as_float(0x7fffffff);
+  }
+}
+
 // Found through the runtime, so that nothing links to the driver.
 decltype(&cuTensorMapEncodeTiled) find_map_encoder() {
   void* function = nullptr;
@@ -87,13 +108,15 @@ const char* launch(const Problem& problem, void* workspace, int device, void* st
   Job* const slots = static_cast<Job*>(workspace);
   const Schedule schedule{slots, slots + jobs, reinterpret_cast<int*>(slots + 2 * jobs), jobs};
   const auto stream = static_cast<cudaStream_t>(stream_handle);
-  measure_jobs<<<(jobs + kMeasureWarps - 1) / kMeasureWarps, 32 * kMeasureWarps, 0, stream>>>(problem, schedule);
+  const int blocks_of_warps = (jobs + kMeasureWarps - 1) / kMeasureWarps;
+  measure_jobs<<<blocks_of_warps, 32 * kMeasureWarps, 0, stream>>>(problem, schedule);
   order_jobs<<<1, kOrderThreads, 0, stream>>>(schedule);
   const bool wide = problem.head_dim == 128;
   const auto launch_variant = problem.is_bfloat16
                                   ? (wide ? launch_attention<__nv_bfloat16, 128> : launch_attention<__nv_bfloat16, 64>)
                                   : (wide ? launch_attention<__half, 128> : launch_attention<__half, 64>);
   launch_variant(problem, maps, schedule, std::min(jobs, multiprocessors), stream);
+  spoil_bad_rows<<<blocks_of_warps, 32 * kMeasureWarps, 0, stream>>>(problem, jobs);
   const cudaError_t error = cudaGetLastError();
   return error ? cudaGetErrorString(error) : nullptr;
 }

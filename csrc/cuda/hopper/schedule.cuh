@@ -29,11 +29,13 @@ class TableRow {
  public:
   HOPPER_INLINE TableRow(const Problem& problem, const Job& job) {
     const int64_t count = read(problem.counts, offset_of(problem, problem.counts, job));
+    has_bad_count_ = count < 0 || count > problem.width;
     entries_ = count < 0 ? 0 : count > problem.width ? problem.width : count;
     offset_ = offset_of(problem, problem.indices, job);
   }
 
   HOPPER_INLINE int entries() const { return entries_; }
+  HOPPER_INLINE bool has_bad_count() const { return has_bad_count_; }
 
   // The key tiles [x, y) that an entry names.
   HOPPER_INLINE int2 tiles(const Problem& problem, int entry) const {
@@ -59,6 +61,7 @@ class TableRow {
 
   int64_t offset_;
   int entries_;
+  bool has_bad_count_;
 };
 
 constexpr int kMeasureWarps = 8, kOrderThreads = 1024;

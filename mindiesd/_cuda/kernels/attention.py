@@ -4,7 +4,7 @@ import triton
 
 from ..run import Run
 from .attention_kernel import attend
-from .launch import fitting, fitting_block, launch, tensor_maps
+from .launch import coded_strides, fitting, fitting_block, launch, tensor_maps
 from .schedule import long_rows_first
 from .tilings import FORWARD, choose_tiling
 
@@ -24,7 +24,8 @@ def attend_run(run: Run) -> None:
         counts.numel() * tiles_per_block,
         *tensors,
         long_rows_first(counts),
-        *(x.stride() for x in tensors),
+        *(x.stride() for x in (query, key, value, out)),
+        *map(coded_strides, (indices, counts, lse)),
         *tensor_maps((key, value), tiling.keys, channels),
         heads,
         heads // key.shape[1],

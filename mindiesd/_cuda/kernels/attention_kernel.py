@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .tiles import LOG2_E, dot, head_of, load_rows
+from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows
 
 
 @triton.jit
@@ -131,19 +131,19 @@ def _attend_carefully(
     TILE_D: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Takes any block size, bad entries and scores of any size."""
+    """Takes any block size and scores of any size. A negative count marks a bad row, whose results are NaN."""
     tokens = first + tl.arange(0, TILE_Q)
     q = load_rows(views[0], tokens, tokens < stop, DIM, TILE_D)
     to_log2 = scale * LOG2_E
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
+    total += tl.where(count < 0, float("nan"), 0.0)
     mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
     STEPS: tl.constexpr = (BLOCK_KV + TILE_K - 1) // TILE_K
     for step in tl.range(count * STEPS, num_stages=STAGES):
         entry = tl.load(row[0] + tl.cast(step // STEPS, tl.int64) * row[1])
-        valid = (entry >= 0) & (entry < tl.cdiv(kv_len, BLOCK_KV))
         offsets = step % STEPS * TILE_K + tl.arange(0, TILE_K)
-        keys = tl.where(valid, entry, 0).to(tl.int32) * BLOCK_KV + offsets
-        real = valid & (offsets < BLOCK_KV) & (keys < kv_len)
+        keys = entry.to(tl.int32) * BLOCK_KV + offsets
+        real = (offsets < BLOCK_KV) & (keys < kv_len)
         scores = tl.where(real[None, :], dot(q, load_rows(views[1], keys, real, DIM, TILE_D).T, None), float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2((scores - new_top[:, None]) * to_log2), tl.exp2((top - new_top) * to_log2)
@@ -166,9 +166,9 @@ def attend(
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
-    index_strides: tl.tuple,
-    count_strides: tl.tuple,
     out_strides: tl.tuple,
+    index_strides: tl.tuple,  # these three are coded
+    count_strides: tl.tuple,
     lse_strides: tl.tuple,
     key_map: tl.tensor,  # both None where the copy engine cannot be used
     value_map: tl.tensor,
@@ -196,17 +196,33 @@ def attend(
         (head_of(key, key_strides, sample, head // group), key_strides[2], key_strides[3]),
         (head_of(value, value_strides, sample, head // group), value_strides[2], value_strides[3]),
         (head_of(out, out_strides, sample, head), out_strides[2]),
-        (head_of(lse, lse_strides, sample, head), lse_strides[2]),
+        (coded_head_of(lse, lse_strides, sample, head), lse_strides[2]),
     )
-    row = (head_of(indices, index_strides, sample, head) + q_block.to(tl.int64) * index_strides[2], index_strides[3])
-    count = tl.load(head_of(counts, count_strides, sample, head) + q_block.to(tl.int64) * count_strides[2])
+    row = (coded_row_of(indices, index_strides, sample, head, q_block), index_strides[3])
+    count = tl.load(coded_head_of(counts, count_strides, sample, head) + q_block.to(tl.int64) * count_strides[2])
+    fits = (count >= 0) & (count <= width)
     count = tl.minimum(tl.maximum(count, 0), width).to(tl.int32)
+    bad, missing = _survey(row, count, kv_len, BLOCK_KV)
+    is_good = fits & (bad == 0)
 
     if BLOCK_KV % TILE_K != 0:
-        _attend_carefully(views, row, count, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D, 2)
+        _attend_carefully(
+            views,
+            row,
+            tl.where(is_good, count, -1),
+            first,
+            stop,
+            kv_len,
+            scale,
+            BLOCK_KV,
+            DIM,
+            TILE_Q,
+            TILE_K,
+            TILE_D,
+            2,
+        )
     else:
-        bad, missing = _survey(row, count, kv_len, BLOCK_KV)
-        done = bad == 0
+        done = is_good
         if done:
             maps = () if key_map is None else (key_map, value_map, sample, head // group)
             done = _attend_fast(
@@ -217,4 +233,18 @@ def attend(
             tl.debug_barrier()
             PART: tl.constexpr = TILE_Q if TILE_Q < 64 else 64
             for part in range(first, tl.minimum(first + TILE_Q, stop), PART):
-                _attend_carefully(views, row, count, part, stop, kv_len, scale, BLOCK_KV, DIM, PART, 16, TILE_D, 1)
+                _attend_carefully(
+                    views,
+                    row,
+                    tl.where(is_good, count, -1),
+                    part,
+                    stop,
+                    kv_len,
+                    scale,
+                    BLOCK_KV,
+                    DIM,
+                    PART,
+                    16,
+                    TILE_D,
+                    1,
+                )

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..columns import transpose
 from ..run import BackwardRun
 from .key_gradient import sum_key_gradient
-from .launch import fitting, fitting_block, launch, tensor_maps
+from .launch import coded_strides, fitting, fitting_block, launch, tensor_maps
 from .query_gradient import NOTES, sum_query_gradient
 from .schedule import long_rows_first
 from .tilings import KEY_GRADIENT, QUERY_GRADIENT, choose_tiling
@@ -31,10 +31,11 @@ def differentiate_run(run: BackwardRun) -> None:
     # The copy engine would read into the next block.
     maps = (None, None) if block_kv % by_row.keys else tensor_maps((run.key, run.value), by_row.keys, channels)
     tensors: tuple[Tensor, ...] = (*operands, run.out, run.grad_query, run.lse, run.grad_lse, run.indices, run.counts)
+    strides = (*(x.stride() for x in tensors[:6]), *map(coded_strides, tensors[6:]))
     launch(
         sum_query_gradient,
         needs_care.numel(),
-        *(*tensors, tuple(x.stride() for x in tensors), long_rows_first(run.counts), notes, needs_care, *maps),
+        *(*tensors, strides, long_rows_first(run.counts), notes, needs_care, *maps),
         *(heads, group, q_len, kv_len, width, int(run.has_means), run.scale),
         **sizes,
         **by_row.options(),

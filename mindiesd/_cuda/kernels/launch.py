@@ -17,6 +17,14 @@ def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> Any:
         return kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
+def coded_strides(x: Tensor) -> tuple[int, ...]:
+    """For `tiles.coded_head_of` and `coded_row_of`, where a tensor's outer strides follow the sequence's length.
+
+    Triton compiles anew by whether each number in a tuple is 1 or a multiple of 16, and 2 * stride + 3 is neither.
+    """
+    return *(2 * stride + 3 for stride in x.stride()[:-1]), x.stride(-1)
+
+
 def fitting(size: int, limit: int) -> int:
     """The side of a tile that can be multiplied."""
     return max(16, min(limit, triton.next_power_of_2(size)))

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import fitting, fitting_block, launch
-from .tiles import LOG2_E, dot, head_of, load_rows
+from .launch import coded_strides, fitting, fitting_block, launch
+from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows
 from .tilings import MEANS, choose_tiling
 
 
@@ -73,9 +73,9 @@ def _attend(
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
-    kept_strides: tl.tuple,
-    bias_strides: tl.tuple,
     out_strides: tl.tuple,
+    kept_strides: tl.tuple,  # these three are coded
+    bias_strides: tl.tuple,
     lse_strides: tl.tuple,
     heads: tl.int32,
     heads_per_key: tl.int32,
@@ -99,13 +99,13 @@ def _attend(
     keys = (head_of(key_means, key_strides, sample, head // heads_per_key), key_strides[2], key_strides[3])
     values = (head_of(value_means, value_strides, sample, head // heads_per_key), value_strides[2], value_strides[3])
     earlier = (head_of(out, out_strides, sample, head), out_strides[2], out_strides[3])
-    bias_row = head_of(biases, bias_strides, sample, head // heads_per_key)
-    kept_row = head_of(kept, kept_strides, sample, head) + q_block.to(tl.int64) * kept_strides[2]
+    bias_row = coded_head_of(biases, bias_strides, sample, head // heads_per_key)
+    kept_row = coded_row_of(kept, kept_strides, sample, head, q_block)
 
     # The softmax goes on from the sparse result, which enters as one key of weight 1.
     q = load_rows(queries, rows, present, DIM, TILE_D)
     mixed, total = load_rows(earlier, rows, present, DIM, TILE_D).to(tl.float32), tl.full([TILE_Q], 1.0, tl.float32)
-    lse = head_of(sparse_lse, lse_strides, sample, head) + rows.to(tl.int64) * lse_strides[2]
+    lse = coded_head_of(sparse_lse, lse_strides, sample, head) + rows.to(tl.int64) * lse_strides[2]
     exact = tl.load(lse, present, other=0.0) * LOG2_E
     top = exact
     for start in range(0, groups, TILE_K):
@@ -156,11 +156,12 @@ def merge_means(
 ) -> None:
     _, heads, tokens, size = query.shape
     block, per_block = fitting_block(block, tokens), fitting_block(triton.cdiv(block, group), key_means.shape[2])
-    tiling, tensors = choose_tiling(MEANS, query, block, 128), (query, key_means, value_means, kept, bias, out, lse)
+    tiling = choose_tiling(MEANS, query, block, 128)
     launch(
         _attend,
         kept.shape[:3].numel() * triton.cdiv(block, tiling.queries),
-        *(*tensors[:5], None if slope is None else slope.contiguous(), out, lse, *(x.stride() for x in tensors)),
+        *(query, key_means, value_means, kept, bias, None if slope is None else slope.contiguous(), out, lse),
+        *(*(x.stride() for x in (query, key_means, value_means, out)), *map(coded_strides, (kept, bias, lse))),
         *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
         BLOCK=block,
         PER_BLOCK=per_block,

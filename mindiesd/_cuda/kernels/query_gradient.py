@@ -7,7 +7,7 @@ It leaves three notes on each query for the keys' gradient. A pair's weight is
 import triton
 import triton.language as tl
 
-from .tiles import LOG2_E, dot, head_of, load_rows, store_rows, view_of
+from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, load_rows, store_rows, view_of
 
 SHIFT, MEAN, TOP, NOTES = (tl.constexpr(number) for number in range(4))
 # Up to here the rounding of a saved log-sum-exp is far below that of 16-bit weights.
@@ -75,6 +75,7 @@ def _sum_carefully(
     q: tl.tensor,
     upstream: tl.tensor,
     notes: tl.tuple,
+    initial: tl.tensor,
     views: tl.tuple,
     row: tl.tuple,
     count: tl.tensor,
@@ -84,7 +85,7 @@ def _sum_carefully(
     TILE_K: tl.constexpr,
 ) -> tl.tensor:
     shift, mean, top = notes
-    total = tl.zeros(q.shape, tl.float32)
+    total = tl.zeros(q.shape, tl.float32) + initial[:, None]
     for step in tl.range(count * ((BLOCK_KV + TILE_K - 1) // TILE_K), num_stages=1):
         start, real = _keys_of(row, step, BLOCK_KV, TILE_K)
         k = load_rows(views[0], start + tl.arange(0, TILE_K), real, DIM, q.shape[1])
@@ -146,7 +147,7 @@ def sum_query_gradient(
     grad_lse: tl.tensor,
     indices: tl.tensor,
     counts: tl.tensor,
-    strides: tl.tuple,  # of each of the above
+    strides: tl.tuple,  # of each of the above; the last four are coded
     order: tl.tensor,
     notes: tl.tensor,  # [rows of the tables, NOTES, SPAN]
     needs_care: tl.tensor,  # [rows of the tables, tiles]
@@ -177,15 +178,17 @@ def sum_query_gradient(
     offsets, size = tile * TILE_Q + tl.arange(0, TILE_Q), tl.minimum(q_len - q_block * BLOCK_Q, BLOCK_Q)
     tokens, present = q_block * BLOCK_Q + offsets, offsets < size
     views = (view_of(key, strides[1], sample, head // group), view_of(value, strides[2], sample, head // group))
-    row = (head_of(indices, strides[8], sample, head) + q_block.to(tl.int64) * strides[8][2], strides[8][3], kv_len)
-    count = tl.load(head_of(counts, strides[9], sample, head) + q_block.to(tl.int64) * strides[9][2])
+    row = (coded_row_of(indices, strides[8], sample, head, q_block), strides[8][3], kv_len)
+    count = tl.load(coded_head_of(counts, strides[9], sample, head) + q_block.to(tl.int64) * strides[9][2])
     count = tl.where(tile * TILE_Q < size, tl.minimum(tl.maximum(count, 0), width).to(tl.int32), 0)
 
     q = load_rows(view_of(query, strides[0], sample, head), tokens, present, DIM, TILE_D)
     upstream = load_rows(view_of(grad_out, strides[3], sample, head), tokens, present, DIM, TILE_D)
     result = load_rows(view_of(out, strides[4], sample, head), tokens, present, DIM, TILE_D)
-    saved = tl.load(head_of(lse, strides[6], sample, head) + tokens.to(tl.int64) * strides[6][2], present, other=0.0)
-    of_lse = head_of(grad_lse, strides[7], sample, head) + tokens.to(tl.int64) * strides[7][2]
+    saved = tl.load(
+        coded_head_of(lse, strides[6], sample, head) + tokens.to(tl.int64) * strides[6][2], present, other=0.0
+    )
+    of_lse = coded_head_of(grad_lse, strides[7], sample, head) + tokens.to(tl.int64) * strides[7][2]
     shift = saved * LOG2_E
     mean = tl.sum(upstream.to(tl.float32) * result.to(tl.float32), 1) - tl.load(of_lse, present, other=0.0)
     target = notes + table_row.to(tl.int64) * (NOTES * SPAN) + offsets
@@ -205,9 +208,10 @@ def sum_query_gradient(
         excess = shift - (top * split_scale(scale)[1] + own_shift)
         alone = (has_means == 0) | (excess <= tl.where(tl.abs(saved) > MODEST, tl.abs(shift) * 2.0**-21, 0.0))
         own_mean -= tl.load(of_lse, present, other=0.0)
-        found = (own_shift + tl.where(alone, 0.0, excess), tl.where(alone, own_mean, mean), top)
+        spoiled = tl.where(saved == saved, 0.0, saved)  # the forward pass left NaN in a row with a bad entry
+        found = (own_shift + tl.where(alone, spoiled, excess), tl.where(alone, own_mean, mean), top)
         _write_notes(target, present, found, SPAN)
-        total = _sum_carefully(q, upstream, found, views, row, count, scale, BLOCK_KV, DIM, SMALL)
+        total = _sum_carefully(q, upstream, found, spoiled, views, row, count, scale, BLOCK_KV, DIM, SMALL)
     else:
         _write_notes(target, present, (shift, mean, tl.zeros_like(mean)), SPAN)
         maps = () if key_map is None else (key_map, value_map, sample, head // group)

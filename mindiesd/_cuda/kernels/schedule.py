@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import support
-from .launch import launch
+from .launch import coded_strides, launch
+from .tiles import coded_head_of
 
 _CHUNK = tl.constexpr(4096)
 
@@ -15,8 +16,8 @@ _CHUNK = tl.constexpr(4096)
 def _read_counts(counts: tl.tensor, strides: tl.tuple, sizes: tl.tuple, start: tl.tensor) -> tl.tuple:
     rows = start + tl.arange(0, _CHUNK)
     sample, head, block = rows // sizes[2] // sizes[1], rows // sizes[2] % sizes[1], rows % sizes[2]
-    offsets = sample.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1] + block.to(tl.int64) * strides[2]
-    return rows, sample < sizes[0], tl.load(counts + offsets, sample < sizes[0], other=0).to(tl.float32)
+    pointers = coded_head_of(counts, strides, sample, head) + block.to(tl.int64) * strides[2]
+    return rows, sample < sizes[0], tl.load(pointers, sample < sizes[0], other=0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["samples", "heads", "blocks"])
@@ -42,5 +43,5 @@ def long_rows_first(counts: Tensor) -> Tensor:
     """
     order = counts.new_empty(counts.numel(), dtype=torch.int32)
     warps = 32 if support.capability(counts.device) else 16  # 1,024 threads: AMD's warps have up to 64
-    launch(_partition, 1, counts, order, counts.stride(), *counts.shape, num_warps=warps)
+    launch(_partition, 1, counts, order, coded_strides(counts), *counts.shape, num_warps=warps)
     return order

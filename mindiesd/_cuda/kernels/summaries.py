@@ -46,6 +46,7 @@ def _summarise(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     TILE_D: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     program, parts, per_block = tl.program_id(0), tl.cdiv(groups, _GROUPS_PER_PROGRAM), tl.cdiv(block, group)
     head, first = (program // parts).to(tl.int64), program % parts * _GROUPS_PER_PROGRAM
@@ -60,13 +61,14 @@ def _summarise(
         size = tl.minimum(tl.minimum(group, block - offset), tokens - start)
         k = _centre(keys, start + rows, rows < size, key_means + target * DIM, DIM, TILE_D)
         v = _centre(values, start + rows, rows < size, value_means + target * DIM, DIM, TILE_D)
-        # Tensor cores round both products' operands to 10 bits, far below the error of what they correct.
-        variance = tl.sum(tl.dot(k, moment) * k) / size
+        variance = tl.sum(tl.dot(k, moment, input_precision=PRECISION) * k) / size
         variance = tl.where(variance < 0, 0.0, variance)
         root = tl.sqrt(1 + variance / _VARIANCE_UNIT)
         tl.store(variances + target, variance)
         tl.store(bias + target, tl.log(size.to(tl.float32)) + _BIAS_GAIN * (root - 1))
-        covariance = tl.dot(k.T, tl.where((start + rows < free_keys)[:, None], v / root, 0.0), covariance)
+        covariance = tl.dot(
+            k.T, tl.where((start + rows < free_keys)[:, None], v / root, 0.0), covariance, input_precision=PRECISION
+        )
     square = covariances + program.to(tl.int64) * DIM * DIM + channels[:, None] * DIM + channels[None, :]
     tl.store(square, covariance, (channels < DIM)[:, None] & (channels < DIM)[None, :])
 
@@ -85,6 +87,8 @@ def summarise_groups(
         DIM=size,
         ROWS=fitting(group, group),
         TILE_D=fitting(size, 256),
+        # By default tensor cores cut operands to 10 bits, which is all that 16-bit keys have.
+        PRECISION="ieee" if key.element_size() == 4 else None,
         num_warps=8,
         num_stages=1,
     )

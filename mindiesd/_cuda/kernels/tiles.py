@@ -30,6 +30,16 @@ def head_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tens
 
 
 @triton.jit
+def coded_head_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return head_of(base, ((strides[0] - 3) // 2, (strides[1] - 3) // 2), sample, head)
+
+
+@triton.jit
+def coded_row_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
+    return coded_head_of(base, strides, sample, head) + row.to(tl.int64) * ((strides[2] - 3) // 2)
+
+
+@triton.jit
 def load_rows(
     view: tl.tuple, tokens: tl.tensor, present: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
 ) -> tl.tensor:
