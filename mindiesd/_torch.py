@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
 PRIVATE_NAMES = {
     # The dispatcher
     "DispatchKey": "torch._C:DispatchKey",
@@ -39,6 +40,8 @@ PRIVATE_NAMES = {
     "next_node_number": "torch._C._autograd:_get_sequence_nr",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
+    "to_copy": "torch:ops.aten._to_copy.default",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
     # Products of 8-bit matrices
     "cpu_has_vnni": "torch.cpu:_is_vnni_supported",
     "int_mm": "torch:_int_mm",
@@ -83,6 +86,11 @@ def runs_while_tracing(function: _Function) -> _Function:
 
 def schema_of(operator: Any) -> Any:
     return operator._schema
+
+
+def writes(target: Any) -> bool:
+    """Whether the target of a graph's node is an operator that changes an argument."""
+    return hasattr(target, "_schema") and target._schema.is_mutable
 
 
 def number_of(autograd_node: Any) -> int:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._torch import FakeTensor, schema_of, tree_leaves
+from .._torch import FakeTensor, schema_of, to_copy, tree_leaves, unsafe_view
 from .shapes import example_size, is_known
 
 aten = torch.ops.aten
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_VIEWS = (aten.view.default, unsafe_view)
 _ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}  # by SymPy's names
 _READS_STRIDES = ("strided", "sym_stride", "storage", "view_as_complex", "view.dtype", "_reshape_alias", "resize")
 
@@ -88,7 +88,7 @@ class Editor:
             return x
         if self._for_inductor:
             return self.call(torch.ops.prims.convert_element_type.default, x, dtype)
-        return self.call(aten._to_copy.default, x, dtype=dtype)
+        return self.call(to_copy, x, dtype=dtype)
 
     def with_rank(self, x: Node, rank: int) -> Node:
         return x if example(x).dim() >= rank else self.with_rank(self.shared(aten.unsqueeze.default, x, 0), rank)

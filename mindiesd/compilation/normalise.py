@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from .._torch import schema_of
+from .._torch import schema_of, writes
 from .outline import Outline, holds, origin_of, shape_of, value_of
 from .shapes import FLOATS, Value, alike, equal, may_be_equal, same_shape, same_view
 
@@ -71,7 +71,7 @@ class _Normaliser:
         has_mutated = False
         for node in graph.nodes:
             # A fused operator reads its inputs later than the steps it replaces, so nothing after a write is matched.
-            has_mutated |= getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+            has_mutated |= writes(node.target)
             twin = self.twins[node] = (not has_mutated and self._by_rule(node)) or self._other(node)
             if origin_of(twin) == node and twin.target not in ("reshape", "part", "view"):  # those are shared
                 self.sole_holders.add(node)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._torch import has_forward_hooks
+from .._torch import MODULE_CALL, has_forward_hooks
 from ..ops.norm import layernorm
 
 
@@ -24,7 +24,7 @@ def _is_being_called(norm: nn.LayerNorm, x: Tensor) -> bool:
         return has_own_forward and (norm.weight is None or norm.weight.device == x.device)
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name in ("_call_impl", "forward") and frame.f_locals.get("self") is norm:
+        if frame.f_code.co_name in (MODULE_CALL, "forward") and frame.f_locals.get("self") is norm:
             return True
         frame = frame.f_back
     return False

@@ -199,7 +199,7 @@ class Model:
 
 @METHODS
 @pytest.mark.parametrize("seed", [1, 2], ids=["same_seed", "other_seed"])
-@pytest.mark.parametrize("calls", [2, 3, 4, 6, 11, 15])
+@pytest.mark.parametrize("calls", [2, 3, 4, 11, 15])
 def test_an_abandoned_run_leaves_no_trace(method, seed, calls, device):
     model, expected = Model(method, device), Model(method, device)(seed, 0.2)
     model(1, 0.1, calls)

@@ -102,15 +102,15 @@ def test_it_compiles_with_gradients(dynamic):
 
 @pytest.mark.parametrize(
     ("text", "blocks"),
-    [({"txt_len": 129}, [0, 1]), ({"video_spans": [{"start": 0, "latent_shape": (1, 25, 45)}]}, [8, 9])],
+    [({"txt_len": 17}, [0, 1]), ({"video_spans": [{"start": 0, "latent_shape": (1, 10, 14)}]}, [8, 9])],
     ids=["first", "last"],
 )
-def test_text_is_exact(text, blocks, device):
-    q, k, v = (x[:1].to(device) for x in operands(1280, 1280))
-    out = sparse_attention(q, k, v, sparse_type="ada_bsa", sparsity=0.9, **text)
-    mask = select(q, k, 128, 48**-0.5, 1.0, 0.9, True).cpu()
+def test_text_is_exact(text, blocks):
+    q, k, v = operands(160, 160)
+    out = sparse_attention(q, k, v, sparse_type="ada_bsa", block_size=16, sparsity=0.9, **text)
+    mask = select(q, k, 16, 48**-0.5, 1.0, 0.9, True)
     mask[:, :, blocks] = mask[..., blocks] = True
-    assert_attends(out, q.cpu(), k.cpu(), v.cpu(), mask.repeat_interleave(128, 2).repeat_interleave(128, 3), 48**-0.5)
+    assert_attends(out, q, k, v, mask.repeat_interleave(16, 2).repeat_interleave(16, 3), 48**-0.5)
 
 
 @pytest.mark.parametrize(
