@@ -12,13 +12,15 @@ struct Schema {
 const std::string kAdaLayerNormArguments =
     "(Tensor x, Tensor scale, Tensor shift, Tensor? weight=None, Tensor? bias=None, float? epsilon=1e-5)";
 
+const std::string kRainFusionSignature =
+    "(Tensor query, Tensor key, Tensor value, Tensor select_idx, Tensor select_num_idx, int[] blockshape, "
+    "Tensor? attn_mask=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, Tensor? block_table=None, "
+    "str q_input_layout='TND', str kv_input_layout='TND', int head_num=1, int mask_type=0, float scale=1.0, "
+    "int inner_precise=1, int block_size=0) -> (Tensor, Tensor)";
+
 // MindIE-SD called these mindie::NAME_mindie_sd in December 2025, and mindiesd::NAME later. Both names work.
 const Schema kUnderBothNames[] = {
-    {"rainfusionattention",
-     "(Tensor query, Tensor key, Tensor value, Tensor select_idx, Tensor select_num_idx, int[] blockshape, "
-     "Tensor? attn_mask=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None, Tensor? block_table=None, "
-     "str q_input_layout='TND', str kv_input_layout='TND', int head_num=1, int mask_type=0, float scale=1.0, "
-     "int inner_precise=1, int block_size=0) -> (Tensor, Tensor)"},
+    {"rainfusionattention", kRainFusionSignature},
     // query is x, key is the cosines and value is the sines.
     {"rope", "(Tensor query, Tensor key, Tensor value, int mode) -> Tensor"},
     {"adaln", kAdaLayerNormArguments + " -> Tensor"},
@@ -156,12 +158,14 @@ const Schema kQuantizedLayers[] = {
 
 // How C++ and Python reach each other, and a device's kernels.
 const Schema kLaunches[] = {
+    // On A2 and A3 it takes another kernel than rainfusionattention, whose own computes no log-sum-exp.
+    {"rainfusionattention_with_lse", kRainFusionSignature},
     {"run_signal_handlers", "() -> ()"},
     {"attend_run", kAttendRunArguments + " -> str"},
     {"attend_run_hopper", kAttendRunArguments + " -> ()"},
     {"attend_backward_cann",
      "(Tensor grad_out, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor mask, "
-     "int[] block_shape, int[] q_lens, int[] kv_lens, float scale) -> (Tensor, Tensor, Tensor)"},
+     "int[] block_shape, int[] q_lens, int[] kv_lens, float scale) -> Tensor[]"},
     // A RowGrid: see csrc/ops/rows.h.
     {"run_rows",
      "(Tensor?[] inputs, Tensor(a!) out, Tensor(b!)? mean, Tensor(c!)? rstd, int[] sizes, int[] strides, int norm, "

@@ -45,6 +45,7 @@ def pytest_configure(config):
     for name in PRESENT:
         config.addinivalue_line("markers", f"{name}: runs on that device")
     config.addinivalue_line("markers", "stand_in: looks inside the stand-in for CANN")
+    config.addinivalue_line("markers", "ascend950: needs the stand-in to be a 950")
     config.addinivalue_line("markers", "interpreted: runs CUDA kernels in Triton's interpreter")
     config.addinivalue_line("markers", "session: runs other tests in a child process")
     config.addinivalue_line("markers", "last: leaves its process unfit for other tests")
@@ -60,7 +61,8 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def is_for_a_child(item):
-        here = {"npu": HAS_NPU, "stand_in": cann.in_use(), "interpreted": os.environ.get("TRITON_INTERPRET") == "1"}
+        here = {"npu": HAS_NPU, "stand_in": cann.in_use(), "ascend950": cann.is_950()}
+        here["interpreted"] = os.environ.get("TRITON_INTERPRET") == "1"
         return any(item.get_closest_marker(name) and not possible for name, possible in here.items())
 
     config.hook.pytest_deselected(items=[item for item in items if is_for_a_child(item)])

@@ -20,9 +20,12 @@ std::tuple<at::Tensor, at::Tensor> quantize_blocks(const at::Tensor& x, int64_t 
   if (x.numel() == 0) return {codes, scale};
   // CANN takes at most three axes, and in its older releases no float32.
   const at::Tensor input = (x.scalar_type() == at::kFloat ? x.to(at::kBFloat16) : x).flatten(0, 1);
-  constexpr int64_t kAclFp8 = 36;
-  EXEC_NPU_CMD(aclnnDynamicBlockQuant, input, 0.0, "rint", kAclFp8, block, kScaledChannels, codes.flatten(0, 1),
+  // CANN would make one NaN or infinity its whole tile's scale.
+  const at::Tensor finite = input.nan_to_num(0, 0, 0);
+  constexpr int64_t kAclFp8 = 36, kFp8Nan = 0x7f;
+  EXEC_NPU_CMD(aclnnDynamicBlockQuant, finite, 0.0, "rint", kAclFp8, block, kScaledChannels, codes.flatten(0, 1),
                scale.flatten(0, 1));
+  codes.view(at::kChar).flatten(0, 1).masked_fill_(input.ne(finite), kFp8Nan);
   return {codes, scale};
 }
 

@@ -1,5 +1,6 @@
 #include "npu/exec.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
@@ -30,6 +31,14 @@
     static const auto function = reinterpret_cast<decltype(&cann::name)>(runtime_symbol(#name)); \
     return function;                                                                             \
   }()
+
+// Weak, because older releases of torch_npu do not export them.
+namespace c10_npu {
+[[gnu::weak]] uint32_t GetDeterministicLevel();
+}
+namespace at_npu::native {
+[[gnu::weak]] void ApplyDeterministicLevel(int64_t level, bool is_deterministic, bool is_aclnn);
+}
 
 namespace mindiesd::npu {
 namespace {
@@ -115,6 +124,10 @@ OutsideTheQueue::~OutsideTheQueue() { is_outside_the_queue = false; }
 Call::Call(const EntryPoint& entry)
     : entry_(entry), stream_(c10_npu::getCurrentNPUStream().stream(is_outside_the_queue)) {
   if (c10_npu::check_enqueue_need_use(stream_)) adopt_core_limit(stream_);
+  if (at_npu::native::ApplyDeterministicLevel && c10_npu::GetDeterministicLevel) {
+    at_npu::native::ApplyDeterministicLevel(c10_npu::GetDeterministicLevel(),
+                                            at::globalContext().deterministicAlgorithms(), /*is_aclnn=*/true);
+  }
 }
 
 aclTensor* Call::describe(const at::Tensor& tensor) {
@@ -140,7 +153,10 @@ aclIntArray* Call::describe(at::IntArrayRef values) {
 char* Call::describe(const char* text) { return strings_.emplace_back(std::make_unique<std::string>(text))->data(); }
 
 void Call::submit(const std::shared_ptr<Call>& call, cann::Status prepared, at::Device device) {
-  TORCH_CHECK(prepared == 0, describe_failure(std::string(call->entry_.name) + "GetWorkspaceSize", prepared));
+  if (prepared != 0) {
+    throw Refused({__func__, __FILE__, __LINE__},
+                  describe_failure(std::string(call->entry_.name) + "GetWorkspaceSize", prepared));
+  }
   // It is freed on this thread as soon as the launch is queued. The allocator reuses it only for later work on the
   // same stream.
   at::Tensor workspace;
@@ -206,7 +222,7 @@ std::string chip_name() {
 
 Chip chip() {
   static const Chip family = [name = chip_name()] {
-    if (name.starts_with("Ascend950")) return Chip::k950;
+    if (name.starts_with("Ascend950") || name.starts_with("Ascend910_95")) return Chip::k950;  // its name in CANN 8.5
     // The first generation's "Ascend910B" has no number after it.
     const bool is_a2 = name.starts_with("Ascend910B") && name != "Ascend910B";
     return is_a2 || name.starts_with("Ascend910_93") ? Chip::kA2OrA3 : Chip::kOlder;

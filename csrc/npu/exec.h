@@ -26,6 +26,11 @@
 
 namespace mindiesd::npu {
 
+// The first phase has refused a call, so nothing was launched and another may be tried.
+struct Refused : c10::Error {
+  using c10::Error::Error;
+};
+
 // While one exists, this thread's calls wait for the task queue and then launch outside it. A launch that fails then
 // raises at once, and leaves the queue working.
 struct OutsideTheQueue {

@@ -27,6 +27,8 @@ void multiply_quantized(const at::Tensor& x, const at::Tensor& x_scale, const at
 at::Tensor linear_int8(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& weight_scale,
                        const OptionalTensor& bias) {
   CHECK_ARGUMENT(chip() != Chip::kOlder, "W8A8_DYNAMIC needs an A2, A3 or 950, and cannot run on ", chip_name());
+  CHECK_ARGUMENT(chip() == Chip::k950 || x.size(1) <= 65535, "W8A8_DYNAMIC takes at most 65535 input features on ",
+                 chip_name(), ", got ", x.size(1));
   const at::Tensor out = empty_product(x, weight);
   if (out.numel() == 0) return out;
   const at::Tensor values = at::empty(x.sizes(), x.options().dtype(at::kChar));

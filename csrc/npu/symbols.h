@@ -18,7 +18,7 @@ inline constexpr AclnnOperator kAclnnOperators[] = {
     {"aclnnBlockSparseAttentionGrad", "9.1.0"},
     {"aclnnDynamicBlockQuant", "8.5.0"},
     {"aclnnDynamicQuantV2", "8.5.0"},
-    {"aclnnDynamicMxQuant", "8.5.0"},
+    {"aclnnDynamicMxQuant", "9.0.0"},
     {"aclnnQuantMatmulV5", "8.5.0"},
     {"aclnnRotaryPositionEmbedding", "8.5.0"},
     {"aclnnAdaLayerNorm", "8.5.0"},

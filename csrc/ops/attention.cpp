@@ -60,7 +60,14 @@ std::vector<int64_t> sample_lengths(at::OptionalIntArrayRef given, const char* n
   return lengths;
 }
 
+at::Tensor unpack(const at::Tensor& tensor, int64_t first, int64_t samples, int64_t length) {
+  return tensor.narrow(0, first, samples * length).unflatten(0, {samples, length}).transpose(1, 2);
+}
+
+}  // namespace
+
 void group_samples(Attention& call) {
+  call.runs.clear();
   int64_t query = 0, key = 0, row = 0;
   for (size_t sample = 0; sample < call.q_lens.size(); ++sample) {
     const int64_t q_len = call.q_lens[sample], kv_len = call.kv_lens[sample];
@@ -75,12 +82,6 @@ void group_samples(Attention& call) {
   }
   call.table_rows = row;
 }
-
-at::Tensor unpack(const at::Tensor& tensor, int64_t first, int64_t samples, int64_t length) {
-  return tensor.narrow(0, first, samples * length).unflatten(0, {samples, length}).transpose(1, 2);
-}
-
-}  // namespace
 
 at::Tensor Attention::queries_of(const SampleRun& run, const at::Tensor& tensor) const {
   return packed ? unpack(tensor, run.first_query, run.samples, run.q_len)
@@ -103,8 +104,8 @@ std::vector<int64_t> Attention::mask_shape() const {
 }
 
 Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names) {
-  const auto& [query, key, value, block_shape, q_lens, kv_lens, q_layout, kv_layout, kv_heads, scale, inner_precise,
-               may_be_fp8] = given;
+  const auto& [query, key, value, block_shape, q_lens, kv_lens, q_layout, kv_layout, kv_heads, scale, may_be_fp8] =
+      given;
   CHECK_ARGUMENT(q_layout == "TND" || q_layout == "BNSD", "q_input_layout must be 'TND' or 'BNSD', got '", q_layout,
                  "'");
   CHECK_ARGUMENT(kv_layout == q_layout, "kv_input_layout must equal q_input_layout, '", q_layout, "', got '", kv_layout,
@@ -134,7 +135,6 @@ Attention check_attention(const AttentionArguments& given, const AttentionArgume
   CHECK_ARGUMENT(call.q_lens.size() == call.kv_lens.size(), names.q_lens, " and ", names.kv_lens,
                  " must describe the same number of samples, got ", call.q_lens.size(), " and ", call.kv_lens.size());
   call.scale = scale;
-  call.inner_precise = inner_precise;
   group_samples(call);
   return call;
 }
@@ -151,8 +151,7 @@ Attention check_step(const at::Tensor& query, const at::Tensor& key, const at::T
                           .kv_lens = kv_lens,
                           .q_layout = layout,
                           .kv_layout = layout,
-                          .scale = scale,
-                          .inner_precise = 0},
+                          .scale = scale},
                          {"block_shape", "q_lens", "kv_lens", "key", "scale"});
 }
 

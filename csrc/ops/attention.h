@@ -50,7 +50,7 @@ struct Attention {
   std::vector<SampleRun> runs;
   int64_t table_rows;
   double scale;
-  int64_t inner_precise;
+  bool has_own_tables = false;     // from one of our methods: every value is valid, and every row has a block
   bool wants_lse = false;          // otherwise a device may leave it NaN
   bool wants_mask_kernel = false;  // where a device has one kernel for masks and one for lists
   Means means;                     // only in BNSD without padding, and with square blocks
@@ -82,7 +82,6 @@ struct AttentionArguments {
   std::string q_layout = "BNSD", kv_layout = "BNSD";
   int64_t kv_heads = 1;
   double scale;
-  int64_t inner_precise;
   bool may_be_fp8 = false;
 };
 
@@ -92,6 +91,7 @@ struct AttentionArgumentNames {
 };
 
 Attention check_attention(const AttentionArguments& given, const AttentionArgumentNames& names);
+void group_samples(Attention& call);  // finds its runs and table rows from its lengths
 // For the internal operators, where the query's rank gives the layout.
 Attention check_step(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens, at::OptionalIntArrayRef kv_lens,

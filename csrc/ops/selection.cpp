@@ -40,13 +40,12 @@ bool index_checks_requested() {
   return value == "1";
 }
 
-// Reads the tables on the host. CANN also mishandles rows that are not strictly ascending.
+// Reads the tables on the host.
 void check_table_values(const Attention& call, const BlockTables::Lists& tables) {
   const at::Tensor host_indices = tables.indices.cpu().to(at::kLong), host_counts = tables.counts.cpu().to(at::kLong);
   const auto indices = host_indices.accessor<int64_t, 3>();
   const auto counts = host_counts.accessor<int64_t, 2>();
   const int64_t width = host_indices.size(2);
-  const bool must_ascend = call.query.is_privateuseone();
   for (const SampleRun& run : call.runs) {
     for (int64_t row = run.first_table_row; row < run.first_table_row + run.samples * run.q_blocks; ++row) {
       for (int64_t head = 0; head < call.q_heads; ++head) {
@@ -57,8 +56,6 @@ void check_table_values(const Attention& call, const BlockTables::Lists& tables)
         for (int64_t i = 0; i < count; ++i) {
           CHECK_ARGUMENT(blocks[i] >= 0 && blocks[i] < run.kv_blocks, "select_idx[", row, ", ", head, ", ", i,
                          "] must name one of its sample's ", run.kv_blocks, " key blocks, got ", blocks[i]);
-          CHECK_ARGUMENT(!must_ascend || i == 0 || blocks[i] > blocks[i - 1], "select_idx[", row, ", ", head,
-                         "] must be strictly ascending on the NPU, got ", blocks[i], " after ", blocks[i - 1]);
         }
       }
     }
@@ -160,6 +157,15 @@ BlockTables::Lists BlockTables::lists() const {
     });
   }
   return {indices, counts};
+}
+
+at::Tensor BlockTables::bad_rows(const SampleRun& run) const {
+  // In the tables' own order of axes, since the NPU would copy any other.
+  const at::Tensor indices = call_.rows_of(run, lists_.indices).transpose(1, 2);
+  const at::Tensor counts = call_.rows_of(run, lists_.counts).transpose(1, 2);
+  const at::Tensor used = at::arange(indices.size(3), counts.options()).lt(counts.unsqueeze(-1));
+  const at::Tensor outside = indices.lt(0).logical_or_(indices.ge(run.kv_blocks)).logical_and_(used);
+  return outside.any(-1).logical_or_(counts.lt(0)).logical_or_(counts.gt(indices.size(3))).transpose(1, 2);
 }
 
 at::Tensor BlockTables::mask() const {

@@ -24,8 +24,11 @@ class BlockTables {
   // As the internal operators take it: lists if there are counts.
   static BlockTables of(const Attention& call, const OptionalTensor& blocks, const OptionalTensor& counts);
 
+  bool has_lists() const { return lists_.indices.defined(); }
   Lists lists() const;
-  at::Tensor mask() const;  // boolean [samples, q_heads, q_blocks, kv_blocks]; entries out of range are skipped
+  at::Tensor bad_rows(
+      const SampleRun& run) const;  // of lists: [samples, heads, q_blocks], true for a value out of range
+  at::Tensor mask() const;          // boolean [samples, q_heads, q_blocks, kv_blocks]; entries out of range are skipped
 
  private:
   explicit BlockTables(const Attention& call) : call_(call) {}

@@ -11,7 +11,7 @@ from .._attention.means import GROUP
 from .._attention.tables import Blocking, count_blocks
 from .._torch import without_autocast
 from ..utils import ParametersInvalid
-from .flash import chip_name
+from .flash import is_950
 
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
@@ -44,7 +44,7 @@ def _kernel(call: Call) -> Tensor:
         q, k, v = (x.bfloat16() for x in call[:3])
         means = call.means and call.means._replace(keys=call.means.keys.bfloat16(), values=call.means.values.bfloat16())
         call = call._replace(query=q, key=k, value=v, means=means)
-    return _in_fp8(call) if chip_name().startswith("Ascend950") else simulate(call)
+    return _in_fp8(call) if is_950() else simulate(call)
 
 
 def attend_8bit(*arguments: Any) -> Tensor:

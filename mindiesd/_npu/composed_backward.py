@@ -49,6 +49,9 @@ def _selected_keys(indices: Tensor, counts: Tensor, block: int, keys: int) -> It
     for row, count, width in zip(indices, counts, widths, strict=True):
         entries = row[:, :width].long()
         used = (torch.arange(width, device=row.device) < count[:, None]) & (entries >= 0) & (entries < keys)
+        if keys % block:  # the forward pass counts a short block once, however often it is named
+            is_short = used & (entries == keys // block)
+            used &= ~is_short | (is_short.float().cumsum(1) == 1)
         positions = entries[..., None] * block + offsets
         real = (used[..., None] & (positions < keys)).flatten(1)
         yield positions.flatten(1), real

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._attention.dense.packed import one_by_one
-from .._attention.dense.sdpa import in_chunks, register_route, through_sdpa, token_axis, trains, with_mask
+from .._attention.dense.sdpa import MaskedKernel, in_chunks, register_route, through_sdpa, token_axis, trains, with_mask
 from .._attention.tables import count_blocks, pieces
 from . import flash
 
 _SCORES_PER_STEP = 2**27
+_LONG_ROW = 2**14 - 1  # more keys than this are 2^16 bytes in float32
 
 
 def _padded(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -46,22 +48,52 @@ def _biased(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tens
     return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
+def _by_rows(
+    kernel: MaskedKernel,
+    axis: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal_offset: int | None,
+    scale: float,
+) -> Tensor:
+    """Every chunk reads all the keys, so they are made dense once, with their tokens along `axis`.
+
+    A2 and A3 misread a long mask unless its rows are whole 32-byte units. So hidden keys are added to long ones.
+    """
+    is_long, extra = k.shape[2] > _LONG_ROW, -k.shape[2] % 32
+    padding = (0, 0) * (3 - axis) + (0, extra)
+    views = (x.transpose(axis, 2) for x in (k, v))
+    keys, values = ((pad(x, padding) if is_long else x).contiguous().transpose(axis, 2) for x in views)
+
+    def of_chunk(chunk: Tensor, _k: Tensor, _v: Tensor, rows: Tensor, scale: float) -> Tensor:
+        if is_long:
+            rows = pad(rows, (0, extra), value=-torch.inf if rows.is_floating_point() else 0)
+        return kernel(chunk, keys, values, rows, scale)
+
+    return in_chunks(of_chunk, q, k, v, mask, causal_offset, scale)
+
+
+def _masked_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return through_sdpa(q, k, v, mask, None, scale)
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal_offset: int | None, scale: float) -> Tensor:
     if not flash.fits(q, k) or (mask is not None and trains(mask)):  # CANN gives a bias no gradient
-        return through_sdpa(q, k, v, mask, causal_offset, scale, broadcasts_masks=False)
+        if mask is None and not causal_offset:
+            return through_sdpa(q, k, v, None, causal_offset, scale)
+        return _by_rows(_masked_sdpa, 2, q, k, v, mask, causal_offset, scale)
     if mask is None and causal_offset is None:
         return flash.attend(q, k, v, scale).out
     if mask is None and (causal_offset == 0 or causal_offset == k.shape[2] - q.shape[2] > 0):
         return flash.attend(q, k, v, scale, **flash.causal_options(q.device, bool(causal_offset != 0))).out
     if mask is not None and mask.shape[2] == 1 and causal_offset is None:
         return with_mask(_padded, q, k, v, mask, scale)
-    # Every chunk reads all the keys, so they are made dense once, in the layout that it will use.
     if mask is not None and mask.is_floating_point():
         k, scale = flash.with_usable_scale(k, scale)
-        return in_chunks(_biased, q, k.contiguous(), v.contiguous(), mask, causal_offset, scale)
-    axis = token_axis(q)
-    k, v = (x.transpose(axis, 2).contiguous().transpose(axis, 2) for x in (k, v))
-    return in_chunks(_masked, q, k, v, mask, causal_offset, scale)
+        return _by_rows(_biased, 2, q, k, v, mask, causal_offset, scale)
+    return _by_rows(_masked, token_axis(q), q, k, v, mask, causal_offset, scale)
 
 
 def _attend_segments(

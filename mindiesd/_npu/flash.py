@@ -28,9 +28,13 @@ def chip_name() -> str:
     return torch.get_device_module("npu").get_device_name()
 
 
+def is_950() -> bool:
+    return chip_name().startswith(("Ascend950", "Ascend910_95"))
+
+
 def fits(q: Tensor, k: Tensor) -> bool:
     batch, heads, queries, size = q.shape
-    if not re.match(r"Ascend(910B\d|910_93|950)", chip_name()) or (q.dtype == torch.float32 and size % 4):
+    if not re.match(r"Ascend(910B\d|910_9[35]|950)", chip_name()) or (q.dtype == torch.float32 and size % 4):
         return False
     is_short = batch <= 2 * _MOST_TOKENS and queries <= _MOST_TOKENS and k.shape[2] <= _MOST_TOKENS
     return bool(is_short and heads <= MOST_HEADS and size <= _MOST_CHANNELS)

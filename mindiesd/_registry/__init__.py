@@ -32,7 +32,7 @@ def register(
     On the devices where the ATen operator `autocast_like` has an autocast rule, this one's floating-point inputs are
     cast too: to float32 if `float32`, else to the autocast dtype.
     """
-    for namespace, own_name in (("mindiesd", name), ("mindie", f"{name}_mindie_sd")):
+    for namespace, own_name in (("mindiesd", name), ("mindie", f"{name}_mindie_sd"), ("mindiesd_internal", name)):
         if not hasattr(getattr(torch.ops, namespace), own_name):
             continue
         op = getattr(getattr(torch.ops, namespace), own_name).default

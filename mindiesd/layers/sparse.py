@@ -72,7 +72,7 @@ def sparse_attention(
         is_causal: Dense attention only.
         head_num: The query's head count. Only checked; 1 skips the check.
         input_layout: `"BNSD"` or `"BSND"`.
-        inner_precise: 1 lets the NPU compute the softmax of float16 inputs in float16.
+        inner_precise: A hint, which changes nothing: the softmax is float32 wherever the device allows it.
         sparse_type: `"clustered"`, `"ada_bsa"`, or `"rf_v2"` or `"rf_v3"`, which are the same here.
             **None means dense.**
         txt_len: The number of text tokens, which come before the video's.

@@ -73,16 +73,16 @@ def rain_fusion_attention(
         head_num: The head count of `key`. Optional, and only checked.
         input_layout: `"TND"` or `"BNSD"`.
         select_idx: Required. Integers `[query_blocks, heads, width]`: the key blocks for each query block, counted
-            within its sample. The query blocks of all samples are stacked. The NPU needs ascending rows.
+            within its sample. The query blocks of all samples are stacked.
         select_num_idx: Integers `[query_blocks, heads]`: how many leading entries of each row count. Defaults to
             the number that are not negative.
         blockshape: Tokens per query block and per key block. Defaults to `(128, 128)`.
         actual_seq_lengths: Each sample's own query count, not cumulative. Defaults to one sample in TND, and to
             no padding in BNSD.
         actual_seq_lengths_kv: The same for keys.
-        inner_precise: 1 lets the NPU compute the softmax of float16 inputs in float16. Other devices ignore it.
+        inner_precise: A hint, which changes nothing: the softmax is float32 wherever the device allows it.
         return_lse: Also return the float32 log-sum-exp, shaped as `query` without its last axis. It is `-inf`
-            where nothing is selected, and NaN throughout on the NPU, whose kernel does not compute it.
+            where nothing is selected. The NPU needs CANN 9.0 for it, and the 950 9.1.
 
     Returns:
         A contiguous tensor shaped as `query`. Padding rows, and rows with nothing selected, are zero.
@@ -92,8 +92,13 @@ def rain_fusion_attention(
     """
     layout = as_choice(input_layout, "input_layout", ("TND", "BNSD"))
     indices = as_tensor(select_idx, "select_idx")
+    operator = (
+        torch.ops.mindiesd_internal.rainfusionattention_with_lse
+        if return_lse
+        else torch.ops.mindiesd.rainfusionattention
+    )
     out, lse = call_checked(
-        torch.ops.mindiesd.rainfusionattention.default,
+        operator.default,
         as_tensor(query, "query"),
         as_tensor(key, "key"),
         as_tensor(value, "value"),
@@ -143,7 +148,7 @@ def block_sparse_attention(
         kv_input_layout: The same as `q_input_layout`.
         num_key_value_heads: The head count of `key`. Only checked; 1 skips the check.
         scale_value: Multiplies the scores. **The default is 1**, as in MindIE-SD; most models need `head_size ** -0.5`.
-        inner_precise: 1 lets the NPU compute the softmax of float16 inputs in float16. Other devices ignore it.
+        inner_precise: A hint, which changes nothing: the softmax is float32 wherever the device allows it.
         actual_seq_lengths: Each sample's own query count, not cumulative. Defaults to one sample in TND, and to
             no padding in BNSD.
         actual_seq_lengths_kv: The same for keys.

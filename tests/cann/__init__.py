@@ -95,6 +95,9 @@ class Controls:
         status = self._library.stand_in_pretend_to_capture(on)
         assert status == 0, f"the capture ends with status {status}: a stream was forked and never joined"
 
+    def lack_float32_softmax(self, on):
+        self._library.stand_in_lack_float32_softmax(on)
+
     def set_workspace_size(self, size):
         self._library.stand_in_set_workspace_size(ctypes.c_uint64(size))
 

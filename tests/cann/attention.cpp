@@ -8,6 +8,8 @@
 
 namespace {
 
+bool lacks_float32_softmax;  // as the 950 does in some releases
+
 int64_t blocks_in(int64_t tokens, int64_t block) { return (tokens + block - 1) / block; }
 
 struct Problem {
@@ -16,6 +18,7 @@ struct Problem {
   std::vector<int64_t> q_lens = {}, kv_lens = {};
   int64_t block_q = 0, block_kv = 0;
   double scale = 0;
+  bool rounds_scores = false;  // the product, the scale and the score are each held in the operands' dtype
   const aclTensor *q_scale = nullptr, *k_scale = nullptr, *v_scale = nullptr;  // of FP8 operands
 
   int64_t heads() const { return query.shape[1]; }
@@ -43,6 +46,8 @@ struct Problem {
     return row;
   }
 
+  double held(double x) const { return rounds_scores ? rounded_to(query.dtype, x) : x; }
+
   void attend_block(int64_t sample, int64_t head, int64_t block, const std::vector<int64_t>& selected,
                     const aclTensor* lse) const {
     std::vector<std::vector<double>> keys, values;
@@ -53,11 +58,14 @@ struct Problem {
         values.push_back(scaled(read(value, kv_lens, sample, kv_head, token), v_scale, sample, kv_head, j));
       }
     }
+    require(!keys.empty() || !is_ascend950(), kRuntimeError, "the 950 hangs on a row that has no keys");
     if (keys.empty()) return;
     for (int64_t token = block * block_q; token < std::min((block + 1) * block_q, q_lens[sample]); ++token) {
       const auto q = scaled(read(query, q_lens, sample, head, token), q_scale, sample, head, block);
       std::vector<double> scores, mixed(dim());
-      for (const auto& k : keys) scores.push_back(scale * std::transform_reduce(q.begin(), q.end(), k.begin(), 0.0));
+      for (const auto& k : keys) {
+        scores.push_back(held(held(scale) * held(std::transform_reduce(q.begin(), q.end(), k.begin(), 0.0))));
+      }
       const double top = std::ranges::max(scores);
       double total = 0;
       for (size_t i = 0; i < scores.size(); ++i) {
@@ -118,12 +126,16 @@ Problem checked_problem(const aclTensor* query, const aclTensor* key, const aclT
   require(query->shape.back() == 64 || query->shape.back() == 128, kTilingFailed, "D must be 64 or 128");
   require(block.size() >= 2 && block[0] > 0 && block[1] > 0, kInvalidArgument, "bad blockShape");
   require(block[1] % (is_ascend950() ? 16 : 128) == 0, kTilingFailed, "bad KV block size");
-  require(is_ascend950() ? precise == 4 : precise == 0 || (precise == 1 && query->dtype == kFloat16), kTilingFailed,
-          "bad innerPrecise");
+  const bool takes_0 = !is_ascend950() || (!is_fp8 && !lacks_float32_softmax);
+  require(precise == 0     ? takes_0
+          : is_ascend950() ? precise == 4
+                           : precise == 1 && query->dtype == kFloat16,
+          kTilingFailed, "bad innerPrecise");
   Problem problem{*query, *key, *value, *out, layout == "TND"};
   problem.q_lens = checked_lengths(q_lens, *query, problem.packed);
   problem.kv_lens = checked_lengths(kv_lens, *key, problem.packed);
   require(problem.q_lens.size() == problem.kv_lens.size(), kTilingFailed, "the length lists differ in size");
+  problem.rounds_scores = precise != 0 && !is_fp8;
   problem.block_q = block[0];
   problem.block_kv = block[1];
   problem.scale = static_cast<float>(scale);
@@ -137,13 +149,16 @@ std::vector<int64_t> listed_blocks(const Problem& problem, const aclTensor& indi
   for (int64_t i = 0; i < count; ++i) {
     const int64_t block = indices.get({row, head, i});
     const bool misplaced_short_block = (block + 1) * problem.block_kv > keys && i != count - 1;
-    if (block < 0 || block >= blocks_in(keys, problem.block_kv) || misplaced_short_block) return {};
+    require(block >= 0 && block < blocks_in(keys, problem.block_kv), kRuntimeError, "out-of-bounds access");
+    if (misplaced_short_block) return {};
     selected.push_back(block);
   }
   return selected;
 }
 
 }  // namespace
+
+extern "C" void stand_in_lack_float32_softmax(bool on) { lacks_float32_softmax = on; }
 
 extern "C" int aclnnRainFusionAttentionGetWorkspaceSize(
     const aclTensor* query, const aclTensor* key, const aclTensor* value, const aclTensor* selectIdx,
@@ -324,6 +339,9 @@ extern "C" int aclnnBlockSparseAttentionGradGetWorkspaceSize(
                         ignores_lengths ? nullptr : kvLens, qLayout, kvLayout, kvHeads, scale, is_ascend950() ? 4 : 0);
     require(problem.dim() == 128, kTilingFailed, "D must be 128");
     require(is_ascend950() || problem.heads() == kvHeads, kTilingFailed, "this chip takes no grouped heads");
+    const size_t tokens = problem.packed ? 0 : 2;
+    require(!is_ascend950() || query->shape[tokens] == key->shape[tokens], kTilingFailed, "the lengths must be equal");
+    require(query->bytes() / 2 < int64_t{1} << (is_ascend950() ? 31 : 32), kTilingFailed, "the workspace overflows");
     check_mask_shape(problem, *mask);
     require_like(lse, kFloat32, with_last(query->shape, 1));
     require_like(dout, query->dtype, query->shape);

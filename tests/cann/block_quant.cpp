@@ -11,7 +11,10 @@ void quantise_tile(const aclTensor& x, const aclTensor& y, const aclTensor& scal
     }
   };
   float largest = 0;
-  each([&](int64_t i, int64_t j) { largest = std::max<float>(largest, std::abs(x.get({tile[0], i, j}))); });
+  each([&](int64_t i, int64_t j) {
+    const float size = std::abs(x.get({tile[0], i, j}));
+    if (size > largest || std::isnan(size)) largest = size;  // so one NaN becomes its whole tile's scale
+  });
   const float scale = largest / 448;
   scales.set(tile, scale);
   each([&](int64_t i, int64_t j) {

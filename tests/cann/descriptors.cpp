@@ -88,7 +88,7 @@ int prepare(const char* name, const std::vector<Argument>& arguments,
   last_arguments = "{\"operator\":\"" + planned.name + "\"";
   for (const Argument& argument : arguments)
     last_arguments += ",\"" + std::string(argument.name) + "\":" + argument.json;
-  last_arguments += "}";
+  last_arguments += ",\"times_determinism_was_set\":" + std::to_string(times_determinism_was_set()) + "}";
   for (const Argument& argument : arguments) {
     if (argument.tensor) check_descriptor(*argument.tensor);
     // CANN first makes a dense copy of a strided tensor.

@@ -97,6 +97,7 @@ extern "C" int aclnnQuantMatmulV5GetWorkspaceSize(const aclTensor* x1, const acl
     const int64_t m = out->shape[0], n = out->shape[1], k = x1->shape[1];
     const bool is_mx = x1->dtype == kFloat8E4M3;
     require(k > 0, kInvalidArgument, "empty tensor");
+    require(k <= 65535 || is_ascend950(), kTilingFailed, "too many input features");
     require(!is_mx || is_ascend950(), kInvalidArgument, "this chip has no FP8");
     require(groupSize == (is_mx ? kMxGroupSizes : 0), kInvalidArgument, "bad groupSize");
     require_like(x1, is_mx ? int{kFloat8E4M3} : kInt8, {m, k});

@@ -1,4 +1,5 @@
 // Devices, memory, streams and events: as much of libascendcl as torch_npu needs. All work is done at once.
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <map>
@@ -22,6 +23,7 @@ thread_local int device = -1;
 thread_local std::string recent_message;
 thread_local const void* limiting_stream;
 bool is_only_counting, is_capturing;
+std::atomic<int> deterministic_settings;
 int contexts[kDevices];
 std::mutex allocations_mutex;
 // Never destroyed: torch_npu frees memory while the process exits.
@@ -42,6 +44,7 @@ int new_handle(void** handle) {
 
 }  // namespace
 
+int times_determinism_was_set() { return deterministic_settings; }
 bool only_counts() { return is_only_counting; }
 const void* stream_of_core_limit() { return limiting_stream; }
 int current_device() { return device; }
@@ -150,6 +153,11 @@ int aclrtGetSysParamOpt(int, int64_t* value) {
   return 0;
 }
 
+int aclrtCtxSetSysParamOpt(int option, int64_t) {
+  deterministic_settings += option == 0;
+  return 0;
+}
+
 int aclrtGetMemInfo(int, size_t* free, size_t* total) {
   *free = *total = kDeviceBytes;
   return 0;
@@ -204,7 +212,6 @@ SUCCEEDS(aclAppLog)
 SUCCEEDS(aclSetCompileopt)
 SUCCEEDS(aclrtSetDeviceSatMode)
 SUCCEEDS(aclrtSetStreamOverflowSwitch)
-SUCCEEDS(aclrtCtxSetSysParamOpt)
 SUCCEEDS(aclrtSetOpExecuteTimeOut)
 SUCCEEDS(aclrtResetDevice)
 SUCCEEDS(aclrtSynchronizeStream)

@@ -30,6 +30,8 @@ struct aclTensor {
   void poison() const;
 };
 
+double rounded_to(int dtype, double value);  // a 16-bit one
+
 struct aclIntArray {
   std::vector<int64_t> values;
 };
@@ -60,6 +62,7 @@ inline void require(bool condition, int status, const char* message) {
 // runtime.cpp
 bool is_ascend950();
 bool is_cann_8_5();
+int times_determinism_was_set();
 bool only_counts();  // nothing is computed and no device memory is touched, so that sizes can be a real model's
 const void* stream_of_core_limit();  // the stream whose core limit this thread has taken on
 int current_device();

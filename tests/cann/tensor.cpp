@@ -56,6 +56,11 @@ uint8_t encode_e4m3(double value) {
 
 }  // namespace
 
+double rounded_to(int dtype, double value) {
+  const int fraction = dtype == kFloat16 ? 10 : 7;
+  return decode(encode(value, fraction), fraction);
+}
+
 int64_t aclTensor::item_bytes() const {
   return dtype == kInt64 ? 8 : dtype == kFloat32 ? 4 : dtype == kFloat16 || dtype == kBFloat16 ? 2 : 1;
 }

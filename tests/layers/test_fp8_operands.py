@@ -58,10 +58,14 @@ def test_torch_npus_own_constant():
         fa_block_quant_preprocess(x, dst_type=torch_npu.hifloat8)
 
 
-def test_a_number_that_is_not_finite_becomes_nan_alone():
+def test_a_number_that_is_not_finite_becomes_nan_alone(device):
     x = Draw(torch.float16)(1, 1, 9, 4)
     x[0, 0, 1, 1], x[0, 0, 2, 2] = torch.nan, -torch.inf
-    codes, scale = fa_block_quant_preprocess(x)
+    if not has_fp8(device):
+        with pytest.raises(ParametersInvalid, match="need an Ascend 950"):
+            fa_block_quant_preprocess(x.to(device))
+        return
+    codes, scale = (y.cpu() for y in fa_block_quant_preprocess(x.to(device)))
     assert torch.equal((codes.float() * scale).isnan(), ~x.isfinite())
 
 

@@ -104,28 +104,32 @@ class TestInsideCann:
         arguments = to_device(CASES["fused_qkv"].with_tables(torch.float16), "npu")
         rainfusion(**arguments)
         seen = controls.state()["arguments"]
-        names = {"query": "query", "key": "key", "value": "value", "selectIdx": "select_idx"}
-        for c_name, name in (names | {"selectNumIdx": "select_num_idx"}).items():
+        for name in ("query", "key", "value"):
             tensor = arguments[name]
             assert not tensor.is_contiguous()
-            assert seen[c_name] == {
+            assert seen[name] == {
                 "shape": list(tensor.shape),
                 "strides": list(tensor.stride()),
                 "offset": tensor.storage_offset(),
-                "dtype": 1 if tensor.is_floating_point() else 9,
+                "dtype": 1,
                 "storage_elements": tensor.untyped_storage().nbytes() // tensor.element_size(),
                 "storage": tensor.untyped_storage().data_ptr(),
             }
         assert (seen["qLens"], seen["kvLens"], seen["blockShape"], seen["scale"]) == ([300], [300], [128, 128], 0.125)
         assert seen["lse"] is seen["attenMask"] is seen["blockTable"] is None
 
-    @pytest.mark.parametrize(
-        ("dtype", "asked", "sent"),
-        [(torch.float16, 1, 1), (torch.float16, 0, 0), (torch.float16, 4, 0), (torch.bfloat16, 1, 0)],
-    )
-    def test_inner_precise_becomes_one_that_cann_takes(self, dtype, asked, sent, controls):
-        rainfusion(**to_device(AttentionCase().with_tables(dtype), "npu") | {"inner_precise": asked})
-        assert controls.state()["arguments"]["innerPrecise"] == sent
+    def test_the_default_precision_does_not_overflow(self, controls):
+        arguments = AttentionCase(magnitude=200).with_tables(torch.float16)
+        del arguments["inner_precise"]
+        assert rainfusion(**to_device(arguments, "npu"))[0].isfinite().all()
+        assert controls.state()["arguments"]["innerPrecise"] == 0
+
+    def test_torchs_deterministic_setting_is_applied_before_each_call(self, controls):
+        x, seen = torch.ones(8).npu(), []
+        for _ in range(2):
+            torch.ops.mindiesd.fast_gelu(x)
+            seen.append(controls.state()["arguments"]["times_determinism_was_set"])
+        assert seen[1] == seen[0] + 1
 
     @pytest.mark.parametrize("index", [0, 1])
     def test_the_launch_uses_the_tensors_device_its_current_stream_and_the_queue(self, index, arguments, controls):
@@ -210,10 +214,6 @@ class TestInsideCann:
         with pytest.raises(RuntimeError, match="out of memory"):
             rainfusion(**to_device(arguments, "npu"))
         controls.assert_no_leaks()
-
-    def test_the_stand_in_poisons_what_cann_gets_wrong(self, arguments, controls):
-        arguments |= {"select_idx": torch.tensor([2, 0]).expand(3, 2, 2), "select_num_idx": torch.full((3, 2), 2)}
-        assert rainfusion(**to_device(arguments, "npu"))[0].isnan().all()
 
     @pytest.mark.last  # torch_npu's queue runs nothing more after a failure
     def test_a_failed_launch_is_reported_and_leaks_nothing(self, arguments, capfd):

@@ -5,7 +5,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from mindiesd import attention_forward, sparse_attention
+from mindiesd.testing.accuracy import judge
 from mindiesd.testing.record import Draw
+from mindiesd.testing.routes import ROUTES, SLACK
 
 from .. import cann
 
@@ -55,3 +57,23 @@ def test_a_graph_can_capture_a_call_and_its_gradient(settings):
 
     train()  # as before any capture
     captured(train)
+
+
+@pytest.mark.parametrize(
+    ("keys", "dtype", "size", "is_additive", "causal"),
+    [
+        (16_387, torch.float32, 4, True, False),
+        (32_771, torch.bfloat16, 4, True, True),
+        (75_600, torch.float16, 4, False, False),
+        (65_541, torch.float16, 4, False, True),
+        (65_541, torch.float32, 3, False, False),  # through torch_npu's SDPA
+    ],
+)
+def test_long_masks_are_read_right(keys, dtype, size, is_additive, causal):
+    draw = Draw(dtype)
+    mask = draw(1 if causal else 3, keys, dtype=torch.float32)
+    mask = mask if is_additive else mask.index_fill(1, torch.tensor(0), 1) > 0
+    operands = {"query": draw(1, 3, 2, size), "key": draw(1, keys, 1, size), "value": draw(1, keys, 1, size)}
+    (route,) = (route for route in ROUTES if route.name == "attention_forward")
+    accuracy = judge(route, operands | {"attn_mask": mask, "causal": causal}, "npu", route.wrapper)
+    assert accuracy.error <= SLACK * accuracy.allowed

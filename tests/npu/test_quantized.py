@@ -30,6 +30,8 @@ def test_what_the_chip_lacks_is_refused():
     with pytest.raises(ParametersInvalid, match="float16 or bfloat16 on the NPU"):
         quantized_copy(float_layer(), INT8, "npu").float()(tokens(72).npu())
     if not has_fp8("npu"):
+        with pytest.raises(ParametersInvalid, match=r"at most 65535 input features on .*, got 65536"):
+            quantized_copy(float_layer(65536, 2), INT8, "npu")(tokens(65536).npu())
         with refused(layer := float_layer().npu(), "W8A8_MXFP8 needs an Ascend 950"):
             online(layer, MXFP8)
         with pytest.raises(ParametersInvalid, match="W8A8_MXFP8 needs an Ascend 950"):

@@ -20,11 +20,14 @@ CONFIGURATIONS = {
         [
             RECORDS,
             "tests/ops/test_attention.py",
+            "tests/ops/test_gradients.py",
+            "tests/npu/test_950.py",
+            "tests/npu/test_flash.py",
             SPARSE,
             *FP8,
             *QUANTIZED,
             "-k",
-            "test_sample or test_attention or test_sparse.py or 8bit or fp8 or test_quantized",
+            "(not (test_records or test_gradients.py) or test_sample or attention) and not (long_masks or clusters)",
         ],
     ),
     "first_generation": (

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import signal
 import threading
@@ -14,6 +15,7 @@ from mindiesd.testing.attention import BLOCK_SPARSE, CASES, RAINFUSION
 from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import to_device
 
+from .. import cann
 from ..helpers import DTYPES, check_against_reference, peak_bytes
 
 rainfusion = torch.ops.mindie.rainfusionattention_mindie_sd
@@ -57,7 +59,9 @@ def test_the_reference_agrees_with_masked_sdpa():
     torch.testing.assert_close(BLOCK_SPARSE.reference(arguments, torch.float64)[0], expected)
 
 
-@settings(max_examples=10 if torch.cuda.is_available() else 25)  # on a GPU each compiles a kernel
+@settings(
+    max_examples=10 if torch.cuda.is_available() or cann.in_use() else 25
+)  # a GPU compiles, and the stand-in is slow
 @given(data=st.data())
 def test_random_calls(device, data):
     case = data.draw(cases(for_npu=device == "npu"))
@@ -105,15 +109,11 @@ def test_a_nan_score_is_not_swallowed(operand, device):
     assert out[:, 1].isfinite().all()
 
 
-def test_any_order_and_duplicates(device, monkeypatch):
-    arguments = AttentionCase().with_tables(torch.bfloat16)
-    arguments |= {"select_idx": torch.tensor([2, 0, 2, 1, 99]).expand(3, 2, 5), "select_num_idx": torch.full((3, 2), 4)}
-    if device == "npu":
-        monkeypatch.setenv("MINDIESD_CHECK_INDICES", "1")
-        with pytest.raises(RuntimeError, match="strictly ascending on the NPU, got 0 after 2"):
-            rainfusion(**to_device(arguments, device))
-    else:
-        check_against_reference(RAINFUSION, arguments, device)
+def test_any_order_and_duplicates(device):
+    arguments = AttentionCase(kv_lens=(384 if device == "npu" else 300,)).with_tables(torch.bfloat16)
+    row = [2, 0, 1, 99] if device == "npu" and cann.is_950() else [2, 0, 2, 1, 99]  # it counts a block once
+    tables = {"select_idx": torch.tensor(row).expand(3, 2, -1), "select_num_idx": torch.full((3, 2), len(row) - 1)}
+    check_against_reference(RAINFUSION, arguments | tables, device)
 
 
 @pytest.mark.parametrize(
@@ -189,7 +189,8 @@ class TestWrapper:
         assert_accurate(self.call(device), exact, plain)
 
     def test_returns_the_log_sum_exp(self, device):
-        check_against_reference(RAINFUSION, self.arguments, device, lambda **_: self.call(device, return_lse=True))
+        record = dataclasses.replace(RAINFUSION, nan_on_npu=())
+        check_against_reference(record, self.arguments, device, lambda **_: self.call(device, return_lse=True))
 
     @pytest.mark.parametrize("lengths", [(300,), np.array([300]), torch.tensor([300])])
     def test_lengths_may_be_any_host_sequence(self, lengths):

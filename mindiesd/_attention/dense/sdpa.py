@@ -126,7 +126,6 @@ def through_sdpa(
     scale: float,
     *,
     mask_dtype: torch.dtype | None = None,
-    broadcasts_masks: bool = True,
 ) -> Tensor:
     """`mask_dtype` is what the device's kernel takes for an additive mask, if not the query's dtype."""
     q, k, v = (_as_sdpa_reads_it(x) for x in (q, k, v))
@@ -141,7 +140,7 @@ def through_sdpa(
         with_equal_heads(q, v),
         functools.partial(_masked_sdpa, mask_dtype or q.dtype),
     )
-    if mask is not None and causal_offset is None and broadcasts_masks:
+    if mask is not None and causal_offset is None:
         return with_mask(kernel, q, k, v, mask, scale)
     return in_chunks(kernel, q, k, v, mask, causal_offset, scale)
 
