@@ -27,6 +27,7 @@ PRIVATE_NAMES = {
     "setting_key_excluded": "torch._C:_SetExcludeDispatchKeyGuard",
     "without_autocast": "torch._C:_DisableAutocast",
     "without_dispatch_modes": "torch._C:_DisableTorchDispatch",
+    "without_subclass_functions": "torch._C:DisableTorchFunctionSubclass",
     "without_torch_functions": "torch._C:DisableTorchFunction",
     # Function modes
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
@@ -37,6 +38,7 @@ PRIVATE_NAMES = {
     "autograd_engine": "torch.autograd:Variable._execution_engine",
     "current_autograd_node": "torch._C:_current_autograd_node",
     "has_storage": "torch._C:_has_storage",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "next_node_number": "torch._C._autograd:_get_sequence_nr",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",

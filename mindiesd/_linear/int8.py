@@ -1,6 +1,7 @@
 """`x @ weight.T + bias`, with both factors in int8 and one scale for each of their rows.
 
-`x` is `[M, K]`, and gives the result its dtype. `weight_scale` is float32 `[N, 1]`, and `bias` float32 `[N]`.
+`x` is `[M, K]`, and gives the result its dtype. `weight_scale` is float32 `[N, 1]`, and `bias` is `[N]`, in float32
+or the dtype of `x`.
 """
 
 import functools
@@ -58,6 +59,7 @@ def _on_cpu(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
         warn_once("this CPU lacks AVX-512 VNNI, so int8 layers multiply in float32, which saves memory but no time")
     in_int8 = _cpu_multiplies_int8() and x.shape[1] > 1  # torch misreads a transposed column
     out, factor = empty_product(x, weight), (weight.contiguous() if in_int8 else weight.float()).T
+    bias = None if bias is None else bias.float()
     for rows in pieces(len(x), count_blocks(len(x), _CPU_ROWS)):
         rounded = [quantize(x[rows][strip].contiguous()) for strip in _strips(x[rows])]
         values, scale = map(torch.cat, zip(*rounded, strict=True))

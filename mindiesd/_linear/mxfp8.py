@@ -75,8 +75,9 @@ def _on_cuda(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | Non
         return scaled_mm(*factors, *scales, bias=None if bias is None else bias.to(x.dtype), out_dtype=x.dtype)
 
 
-def product(*operands: Tensor | None) -> Tensor:
-    return call_checked(torch.ops.mindiesd_internal.linear_mxfp8.default, *operands)
+def product(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.float()
+    return call_checked(torch.ops.mindiesd_internal.linear_mxfp8.default, x, weight, weight_scale, bias)
 
 
 register_step("linear_mxfp8", _by_dequantizing, empty_product)

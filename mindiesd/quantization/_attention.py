@@ -1,5 +1,6 @@
 """`fa_quant`, which a model's attention calls in place of its float attention if it finds one."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,12 +8,11 @@ from torch import Tensor, nn
 
 from .._attention.rotation import hadamard
 from ..layers import quant_attention
-from ._exact import ExactBuffers
 
 _SEED = 1234  # MindIE-SD's
 
 
-class QuantizedAttention(ExactBuffers):
+class QuantizedAttention(nn.Module):
     """Dense attention in FP8, after a rotation of the queries and the keys."""
 
     q_rot: Tensor | None
@@ -22,6 +22,10 @@ class QuantizedAttention(ExactBuffers):
         super().__init__()
         self.register_buffer("q_rot", q_rot)
         self.register_buffer("k_rot", k_rot)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The rotations follow the model to any device, and keep their dtype."""
+        return super()._apply(lambda x: y if (y := fn(x)).dtype == x.dtype else x.to(y.device), recurse)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, layout: str = "BNSD", **options: Any) -> Tensor:
         return quant_attention(query, key, value, "fp8", layout=layout, q_rot=self.q_rot, k_rot=self.k_rot, **options)

@@ -33,7 +33,7 @@ def _is_about_the_file(key: str, value: object, modules: Modules) -> bool:
     return not is_algorithm or key.endswith(("_type", "_algo", "_method"))
 
 
-def _locate(key: str, modules: Modules) -> tuple[str, str]:
+def locate(key: str, modules: Modules) -> tuple[str, str]:
     if key in modules.by_name:
         return key, ""
     owner, _, field = key.rpartition(".")
@@ -47,7 +47,7 @@ def _locate(key: str, modules: Modules) -> tuple[str, str]:
         return outer, field
     example = next((name for name, x in modules.by_name.items() if isinstance(x, nn.Linear)), None)
     raise ParametersInvalid(
-        f"the description's entry {key!r} matches no module of the model, whose first linear layer is {example!r}"
+        f"the checkpoint's entry {key!r} matches no module of the model, whose first linear layer is {example!r}"
     )
 
 
@@ -55,7 +55,7 @@ def _entries(description: Mapping[str, Any], modules: Modules) -> dict[nn.Module
     entries = defaultdict(list)
     for key, value in description.items():
         if not _is_about_the_file(key, value, modules):
-            name, field = _locate(key, modules)
+            name, field = locate(key, modules)
             entries[modules.by_name[name]].append(Entry(key, name, field, str(value).strip().upper()))
     return entries
 
@@ -95,9 +95,9 @@ def requests(description: Mapping[str, Any], modules: Modules, config: QuantConf
     excluded = {modules.by_name[name] for name in config.exclude_layers or ()}
     found: dict[str, str] = {}
     chosen = description if config.quantized_layers is None else config.quantized_layers
-    spared = set()
+    spared, kept = set(), modules.kept_in_float32() if config.quantized_layers is None else set()
     for module, entries in _entries(chosen, modules).items():
-        if module in excluded and any(entry.algorithm != _FLOAT for entry in entries):
+        if (module in excluded or module in kept) and any(entry.algorithm != _FLOAT for entry in entries):
             spared.add(module)
         elif (algorithm := _algorithm(module, entries, config.quant_algo)) != _FLOAT:
             found |= {entry.name: algorithm for entry in entries if entry.field in _DECIDING}

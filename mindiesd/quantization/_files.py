@@ -1,34 +1,34 @@
 """Finds and reads a checkpoint's files."""
 
 import glob
-import json
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
+from .._files import read_json
 from ..utils import ConfigError, ParametersInvalid
 
-_MOST_JSON_BYTES = 2**28
+_MOST_JSON_BYTES = 2**24  # a model of 2,000 tensors takes a hundredth of that
 _RANK = re.compile(r"_\d+$")
 _DESCRIPTION, _WEIGHTS = "quant_model_description", "quant_model_weight"
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+@dataclass
+class _Index:
+    weight_map: dict[str, str]
+
+
+def _read_json(path: Path, schema: Any, what: str) -> Any:
     if not path.is_file():
         raise ParametersInvalid(f"there is no file {path}")
-    if path.stat().st_size > _MOST_JSON_BYTES or path.suffix == ".safetensors":
-        raise ParametersInvalid(f"{path} must be a JSON file of at most {_MOST_JSON_BYTES >> 20} MiB")
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ParametersInvalid(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ParametersInvalid(f"{path} must hold a JSON object, got a {type(content).__name__}")
-    return content
+    if path.suffix == ".safetensors":
+        raise ParametersInvalid(f"{path} must be a JSON file")
+    return read_json(path, schema, what, _MOST_JSON_BYTES)
 
 
 def _only_description(folder: Path) -> Path:
@@ -61,9 +61,7 @@ def _weight_files(folder: Path, stems: list[str]) -> list[Path]:
         if (whole := folder / f"{stem}.safetensors").exists():
             return [whole]
         if (index := folder / f"{stem}.safetensors.index.json").exists():
-            names = _read_json(index).get("weight_map")
-            if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-                raise ParametersInvalid(f"{index} must have a weight_map from tensors to files")
+            names = _read_json(index, _Index, "the index").weight_map
             return [folder / name for name in sorted(set(names.values()))]
         if shards := sorted(folder.glob(f"{glob.escape(stem)}-*-of-*.safetensors")):
             return shards
@@ -87,17 +85,20 @@ class Checkpoint:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         try:
             path = Path(os.path.expanduser(location))
+            if not path.suffix and not path.exists():
+                raise ParametersInvalid(f"there is no file or folder {path}")
             path = _only_description(path) if path.is_dir() else path
             rank, stem = _rank_suffix(path), _RANK.sub("", path.stem)
             self.path = path.with_stem(stem + rank)
-            self.description = _read_json(self.path)
+            self.description = _read_json(self.path, dict[str, Any], "the description")
             files = _weight_files(path.parent, [name + rank for name in self._weight_stems(stem)])
-            self._files: dict[str, Any] = {}
-            for file in map(_open, files):
-                names = file.keys()
+            self._files: dict[str, Path] = {}
+            for file in files:
+                names = _open(file).keys()
                 if twice := self._files.keys() & names:
                     raise ParametersInvalid(f"{min(twice)} is in more than one of the weight files in {path.parent}")
                 self._files |= dict.fromkeys(names, file)
+            self.unread = set(self._files)
         except OSError as error:
             raise ParametersInvalid(f"cannot read the checkpoint {location}: {error}") from None
 
@@ -119,7 +120,9 @@ class Checkpoint:
 
         if not self.holds(name):
             raise ParametersInvalid(f"the weights of {self.path} lack the tensor {name}")
+        self.unread.discard(name)
         try:
-            return self._files[name].get_tensor(name).clone()  # or it would change with the file
+            # An open file would keep all that was read in memory, and without a copy the tensor would change with it.
+            return _open(self._files[name]).get_tensor(name).clone()
         except SafetensorError as error:
             raise ParametersInvalid(f"cannot read {name} from the weights of {self.path}: {error}") from None

@@ -1,22 +1,29 @@
-"""`quantize`. It prepares every new tensor first, so that a failure leaves the model as it was."""
+"""`quantize`. It checks everything before it changes anything, and then replaces one layer's weight at a time."""
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from .._pipelines import models_in
 from ..utils import ConfigError, ParametersInvalid
-from . import _description, _online, _stored
-from ._files import Checkpoint
-from ._linear import QuantizedLinear
-from ._model import Modules
+from . import _online, _stored
+from ._fused import keep_quantized_when_fused
+from ._meta import unsaved_buffers
+from ._model import Change
+from ._offloading import onloaded
+from ._pretrained import record
 from .config import OnlineQuantConfig, QuantConfig
 
 __all__ = ["quantize"]
 
-_Model = TypeVar("_Model", bound=nn.Module)
+_Model = TypeVar("_Model")
 
 
 def _merged(quant_config: object = None, timestep_policy: object = None, **fields: Any) -> QuantConfig:
@@ -39,6 +46,20 @@ def _checked_online(online_config: object, config: QuantConfig) -> OnlineQuantCo
     return dataclasses.replace(online_config)  # its fields may have been set since they were checked
 
 
+def _stored_changes(models: dict[str, nn.Module], config: QuantConfig) -> Iterator[Change]:
+    """In a pipeline each model has a folder of its name, and the names in the settings may begin with that name."""
+    for name, model in models.items():
+        path = Path(os.path.expanduser(config.quant_des_path or ""))
+        path = path / name if len(models) > 1 or os.path.isdir(path / name) else path
+        own, others = f"{name}.", tuple(f"{other}." for other in models if other != name)
+        excluded = [key.removeprefix(own) for key in config.exclude_layers or () if not key.startswith(others)]
+        chosen = config.quantized_layers and {
+            key.removeprefix(own): x for key, x in config.quantized_layers.items() if not key.startswith(others)
+        }
+        settings = dataclasses.replace(config, exclude_layers=excluded, quantized_layers=chosen)
+        yield from _stored.changes(model, path, settings)
+
+
 @torch.inference_mode(False)  # or the model could never again be called with gradients on
 def quantize(
     model: _Model,
@@ -49,29 +70,28 @@ def quantize(
     """Gives a model's linear layers 8-bit weights, in place, and returns it. After an error the model is unchanged.
 
     Args:
-        model: With its float weights loaded. A checkpoint supplies only the quantised layers.
-        quant_des_path: A checkpoint's `quant_model_description*.json`, or its folder.
+        model: A module, or a pipeline, of which the denoisers are quantised.
+        quant_des_path: A checkpoint's `quant_model_description*.json`, or its folder. For a pipeline with several
+            denoisers, the folder that holds one of each denoiser's name.
         online_config: Instead of a checkpoint, how to quantise the model's own weights.
         **kwargs: `quant_config`, or fields of `QuantConfig`, which win over it. `dtype` is bfloat16 unless given.
     """
-    if not isinstance(model, nn.Module):
-        raise ParametersInvalid(
-            f"model must be an nn.Module, such as a pipeline's transformer, got {type(model).__name__}"
-        )
-    config, modules = _merged(quant_des_path=quant_des_path, **kwargs), Modules(model)
-    if online_config is not None:
-        online_config = _checked_online(online_config, config)
-        attentions, weights = _online.attentions(modules, online_config), _online.linear_weights(modules, online_config)
-    elif config.quant_des_path:
-        checkpoint = Checkpoint(config.quant_des_path)
-        requests = _description.requests(checkpoint.description, modules, config)
-        attentions = _stored.attentions(checkpoint, modules, requests)
-        weights = _stored.linear_weights(checkpoint, modules, requests)
-    else:
+    config, models = _merged(quant_des_path=quant_des_path, **kwargs), models_in(model)
+    if "" in models and isinstance(model, nn.Module):
+        models = {"": model}  # names may include those of its wrappers
+    if online_config is None and not config.quant_des_path:
         raise ConfigError("quantize needs a quant_des_path or an online_config")
-
-    for layer, layer_weights in weights.items():
-        QuantizedLinear.convert(layer, layer_weights, config.dtype)
-    for module, attention in attentions.items():
-        module.fa_quant = attention
+    with contextlib.ExitStack() as stack:
+        for each in models.values():
+            stack.enter_context(onloaded(each))
+        if online_config is None:
+            changes = list(_stored_changes(models, config))
+        else:
+            changes = _online.changes(models, _checked_online(online_config, config), config.dtype)
+        changes += [partial(setattr, *buffer) for each in models.values() for buffer in unsaved_buffers(each)]
+        for change in changes:
+            change()
+    for each in models.values():
+        keep_quantized_when_fused(each)
+        record(each)
     return model

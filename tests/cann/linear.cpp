@@ -104,7 +104,7 @@ extern "C" int aclnnQuantMatmulV5GetWorkspaceSize(const aclTensor* x1, const acl
     require_like(x2, x1->dtype, {k, n});
     require_like(x1Scale, is_mx ? int{kFloat8E8M0} : kFloat32, is_mx ? Index{m, mx_pairs(k), 2} : Index{m});
     require_like(x2Scale, x1Scale->dtype, is_mx ? Index{mx_pairs(k), n, 2} : Index{n});
-    require_like(bias, kFloat32, {n}, true);
+    require_like(bias, !is_mx && bias && bias->dtype == out->dtype ? int{out->dtype} : kFloat32, {n}, true);
     require(!bias || bias->is_dense(), kInvalidArgument, "the bias is not contiguous");
     require_dense_or_swapped(x1, false);
     require_dense_or_swapped(x2, !x2->is_dense());

@@ -22,7 +22,7 @@ def test_two_launches_and_no_copy_of_the_weight():
         assert [name for name, _ in ledger.launches] == [kernel, "aclnnQuantMatmulV5"]
         assert ledger.waits == 0
         weight = cann.Controls().state()["arguments"]["x2"]
-        assert (weight["storage"], weight["strides"]) == (layer.weight.data_ptr(), [1, 128])
+        assert (weight["storage"], weight["strides"]) == (layer.weight.codes.data_ptr(), [1, 128])
     cann.Controls().assert_no_leaks()
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+from itertools import chain
 
 import pytest
 import torch
@@ -20,7 +21,10 @@ def online(model, algorithm=INT8, dtype=torch.bfloat16, **settings):
 
 def float_layer(inputs=72, outputs=11, bias=True):
     torch.manual_seed(0)
-    return nn.Linear(inputs, outputs, bias)
+    layer = nn.Linear(inputs, outputs, bias)
+    if bias:  # exact in either 16-bit dtype
+        layer.bias.data = (layer.bias.data * 128).round() / 128
+    return layer
 
 
 def quantized_copy(layer, algorithm, device="cpu", dtype=torch.bfloat16):
@@ -45,14 +49,17 @@ def relative_error(result, exact):
 
 
 def algorithms_of(model):
-    return {name: layer.algorithm for name, layer in model.named_modules() if hasattr(layer, "algorithm")}
+    weights = {name: layer.weight for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    return {name: weight.algorithm for name, weight in weights.items() if hasattr(weight, "algorithm")}
 
 
 @contextlib.contextmanager
 def refused(model, message, error=ParametersInvalid):
     def snapshot():
         modules = [(name, module, type(module)) for name, module in model.named_modules()]
-        return modules, [(name, id(x), x._version) for name, x in model.state_dict(keep_vars=True).items()]
+        return modules, [
+            (name, id(x), x._version) for name, x in chain(model.named_parameters(), model.named_buffers())
+        ]
 
     before = snapshot()
     with pytest.raises(error, match=message):

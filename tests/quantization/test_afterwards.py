@@ -9,7 +9,7 @@ import torch
 
 from mindiesd import quantize
 
-from .checks import INT8, each_algorithm, float_layer, online, quantized_copy, refused, relative_error
+from .checks import INT8, MXFP8, each_algorithm, float_layer, online, quantized_copy, refused, relative_error
 from .test_checkpoints import EXPORTED
 from .toys import Toy, tokens
 
@@ -35,10 +35,26 @@ def test_a_state_dict_has_everything():
     assert torch.equal(other(tokens()), model(tokens()))
 
 
-def test_float_weights_are_not_loaded_as_integers():
-    layer = quantized_copy(float_layer(), INT8)
-    with refused(layer, "weight must be torch.int8 because the layer is quantised", RuntimeError):
-        layer.load_state_dict(float_layer().state_dict(), strict=False)
+def test_codes_and_floats_are_never_mistaken_for_each_other():
+    layer, floating = quantized_copy(float_layer(), INT8), float_layer()
+    floating.weight.data *= 2
+    layer.load_state_dict(floating.state_dict())
+    assert relative_error(layer.weight, floating.weight) < 0.01
+    (floating := float_layer()).load_state_dict(layer.state_dict(), strict=False)
+    assert torch.equal(floating.weight.bfloat16(), layer.weight)
+    (other := quantized_copy(float_layer(), INT8)).weight.copy_(layer.state_dict()["weight"])
+    assert torch.equal(other.weight.codes, layer.weight.codes)
+    with refused(layer, "codes mean nothing without their scales"):
+        layer.weight.data.copy_(layer.weight.codes)
+    with refused(layer, r"weight_scale must be torch.float32 \[11, 1\] for W8A8_DYNAMIC", RuntimeError):
+        layer.load_state_dict(quantized_copy(float_layer(), MXFP8).state_dict())
+
+
+def test_a_state_dict_is_saved_as_plain_tensors(tmp_path):
+    model, other = quantize(Toy(), EXPORTED / "int8"), online(Toy(), fallback_layers={"head": "W16A16"})
+    torch.save(model.state_dict(), tmp_path / "state")
+    other.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
+    assert torch.equal(other(tokens()), model(tokens()))
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"])
@@ -59,13 +75,26 @@ def test_copies(device, served):
 @pytest.mark.parametrize("name", ["int8", "mixed"])
 def test_casts_change_the_activations_only(name):
     model = quantize(Toy(), EXPORTED / name)
-    buffers, before = {name: x.clone() for name, x in model.named_buffers()}, model.blocks[0].up(tokens())
+
+    def exact():
+        return {key: x.clone() for key, x in model.state_dict().items() if key.endswith(("up.weight", "scale", "_rot"))}
+
+    buffers, before = exact(), model.blocks[0].up(tokens())
     for dtype, cast in {torch.float16: Toy.half, torch.float32: Toy.float, torch.bfloat16: Toy.type}.items():
         cast(model, dtype) if cast is Toy.type else cast(model)
         assert model.blocks[0].up(tokens()).dtype == next(model.blocks[0].up.parameters()).dtype == dtype
-        torch.testing.assert_close(dict(model.named_buffers()), buffers, rtol=0, atol=0)
+        torch.testing.assert_close(exact(), buffers, rtol=0, atol=0)
     assert torch.equal(model.blocks[0].up(tokens()), before)
-    assert {x.device.type for x in model.to("meta", torch.float16).buffers()} == {"meta"}
+    assert {x.device.type for x in model.to("meta", torch.float16).state_dict().values()} == {"meta"}
+
+
+def test_moving_while_the_compiler_or_a_view_holds_the_weight(device):
+    layer, x = quantized_copy(float_layer(), INT8), tokens(3, 72)
+    y, view = torch.compile(layer, backend=lambda graph, _: graph)(x), layer.weight.T
+    assert relative_error(layer.share_memory().to(device, torch.float16)(x.to(device)), y) < 0.01
+    assert torch.equal(view.T, layer.cpu().bfloat16().weight)
+    layer.weight.data, layer.bias.data = layer.weight.data.to(device), layer.bias.data.to(device)  # as diffusers does
+    assert relative_error(layer(x.to(device)), y) < 0.01
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

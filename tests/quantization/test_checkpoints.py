@@ -13,7 +13,7 @@ from mindiesd import OnlineQuantConfig, ParametersInvalid, QuantConfig, quantize
 from mindiesd.utils import ConfigError
 
 from .checks import INT8, MXFP8, algorithms_of, online, refused, relative_error
-from .toys import Toy, simulated_input, tokens
+from .toys import Toy, export, simulated_input, tokens
 
 EXPORTED = Path(__file__).parent / "exported"
 DESCRIPTION, WEIGHTS = "quant_model_description_w8a8_dynamic.json", "quant_model_weight_w8a8_dynamic.safetensors"
@@ -52,7 +52,7 @@ def test_each_layer_matches_the_exporters_simulation(name):
     assert algorithms_of(model) == {x: MXFP8 if name == "mixed" and x != UP else INT8 for x in simulated}
     for layer_name, expected in simulated.items():
         layer = model.get_submodule(layer_name)
-        torch.testing.assert_close(layer(simulated_input(layer.weight, layer.algorithm == MXFP8)), expected)
+        torch.testing.assert_close(layer(simulated_input(layer.weight, layer.weight.algorithm == MXFP8)), expected)
 
 
 def test_online_weights_are_the_exporters():
@@ -87,7 +87,6 @@ def test_names_of_files(files, description, weights):
 def test_a_description_saved_on_windows_with_other_keys(files, encoding):
     extras = {"version": "1.0.0", "metadata": {"author": "张"}, "group_size": 0, "kv_quant_type": None, "optional": {}}
     text = json.dumps(files.description | extras, indent=1, ensure_ascii=False).replace("W8A8_DYNAMIC", "w8a8_dynamic")
-    files.tensors["unused"] = torch.zeros(1)
     files.write().write_text(text, encoding, newline="\r\n")
     assert_is_the_int8_model(quantize(Toy(), files.folder))
 
@@ -145,6 +144,7 @@ def test_flat_scales_and_no_offsets(files):
 
 def test_a_bare_layer(files):
     files.description = {key: value for key, value in files.description.items() if key.startswith(UP)}
+    files.tensors = {key: files.tensors[key] for key in files.description}
     files.rename(f"{UP}.", "")
     layer = quantize(Toy().blocks[0].up, files.write())
     assert torch.equal(layer(tokens()), quantize(Toy(), EXPORTED / "int8").blocks[0].up(tokens()))
@@ -156,7 +156,7 @@ def test_a_layer_on_the_meta_device_gets_its_tensors():
 
 
 def test_a_checkpoint_replaces_an_earlier_quantisation():
-    assert_is_the_int8_model(quantize(online(Toy(), MXFP8, fallback_layers={"head": "W16A16"}), EXPORTED / "int8"))
+    assert_is_the_int8_model(quantize(online(Toy(), MXFP8), EXPORTED / "int8"))
 
 
 def test_a_shared_layer(files):
@@ -165,10 +165,10 @@ def test_a_shared_layer(files):
         model.blocks[0].self_attn.v = model.blocks[0].self_attn.q
         return model
 
-    with refused(model := shared(), "are one module, but their tensors differ"):
+    with refused(model := shared(), "are one in the model, but their tensors differ"):
         quantize(model, files.write())
     files.tensors |= {key.replace(".q.", ".v."): x.clone() for key, x in files.tensors.items() if ".q." in key}
-    assert quantize(shared(), files.write()).blocks[0].self_attn.v.algorithm == INT8
+    assert quantize(shared(), files.write()).blocks[0].self_attn.v.weight.algorithm == INT8
     files.description[f"{ATTENTION}.v.weight"] = "FLOAT"
     with refused(model, r"self_attn\.v is FLOAT and .*self_attn\.q is not"):
         quantize(model, files.write())
@@ -180,6 +180,27 @@ def test_exclusions_that_spare_nothing(files, log):
     files.description = {"head.weight": "FLOAT"}
     with refused(model := Toy(), "has no quantised layer"):
         quantize(model, files.write(), exclude_layers=["head"])
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"exclude_layers": [f"{ATTENTION}.q", UP]}, {"quantized_layers": {DOWN: INT8}}]
+)
+@torch.no_grad()
+def test_smoothing_that_is_folded_into_other_tensors(tmp_path, settings):
+    block, scales = (source := Toy(torch.float32)).blocks[0], torch.linspace(0.5, 2, 32)
+    block.norm.weight /= scales
+    block.norm.bias /= scales
+    for layer in (block.self_attn.q, block.self_attn.k, block.self_attn.v):
+        layer.weight *= scales
+    model = quantize(Toy(torch.float32), export(source, tmp_path, smoothed=[UP]), **settings).float()
+    assert relative_error(model(tokens().float()), Toy(torch.float64)(tokens().double())) < 0.03
+
+
+def test_an_excluded_layer_keeps_its_float_weight_but_not_codes(files):
+    (model := Toy()).blocks[0].down.weight.data.copy_(files.tensors[f"{DOWN}.weight"])
+    block, original = quantize(model, files.write(), exclude_layers=[UP, DOWN]).blocks[0], Toy().blocks[0]
+    assert torch.equal(block.up.weight, original.up.weight)
+    assert relative_error(block.down.weight, original.down.weight) < 0.01
 
 
 def test_overrides(files):
@@ -229,6 +250,15 @@ def test_bad_entries(files, entries, message):
         ("int8", f"{DOWN}.bias", lambda x: x.int(), "bias must be torch.float32"),
         ("int8", f"{DOWN}.bias", None, "lack the tensor blocks.0.down.bias"),
         ("int8", f"{UP}.div.mul_scale", lambda x: x[1:], r"mul_scale must be .* \[32\]"),
+        ("int8", f"{UP}.div.mul_scale", lambda x: x * 0, "mul_scale has a zero"),
+        ("int8", f"{UP}.mul_scale", lambda _: torch.ones(32), "up.mul_scale, for which the model has no use"),
+        ("int8", f"{DOWN}.input_scale", lambda _: torch.ones(1), "input_scale, for which the model has no use"),
+        ("int8", "unused", lambda _: torch.ones(1), "unused, for which the model has no use"),
+        ("int8", "blocks.1.norm.weight", lambda _: torch.ones(32), "matches no module"),
+        ("int8", "blocks.0.norm.weight", lambda x: x[1:], r"norm.weight must be .* \[32\]"),
+        ("int8", "blocks.0.norm.weight", lambda x: x.char(), "stored as torch.int8"),
+        ("int8", "blocks.0.norm.weight", lambda x: x / 0, "not finite"),
+        ("int8", "blocks.0.norm.weight", None, "lack the tensor blocks.0.norm.weight"),
         ("mixed", f"{DOWN}.weight", lambda x: x.view(torch.int8), "must be torch.float8_e4m3fn"),
         ("mixed", f"{DOWN}.weight", lambda x: (x.float() * torch.nan).to(x.dtype), "not finite"),
         ("mixed", f"{DOWN}.weight_scale", lambda x: x | 255, "not finite"),
@@ -252,8 +282,9 @@ def test_bad_tensors(tmp_path, name, key, edit, message):
         (DESCRIPTION, lambda content: b"", "not valid JSON"),
         (DESCRIPTION, lambda content: b"\xb5" + content, "not valid JSON"),
         (DESCRIPTION, lambda content: b"[" * 10**5, "not valid JSON"),
-        (DESCRIPTION, lambda content: b"[]", "must hold a JSON object"),
+        (DESCRIPTION, lambda content: b"[]", "should be an object"),
         (DESCRIPTION, lambda content: b'{"num_layers": 1}', "has no quantised layer"),
+        (DESCRIPTION, lambda content: content.ljust(2**24 + 1), "larger than the limit of 16 MiB"),
         (DESCRIPTION, None, "has no quant_model_description"),
         (WEIGHTS, lambda content: content[:-9], "not downloaded whole"),
         (WEIGHTS, lambda content: b"version 1 of a pointer to a large file", "not a safetensors file"),

@@ -123,9 +123,8 @@ def test_transforms(algorithm):
     [
         (torch.zeros(3, 144), r"end in 72 features, got shape \[3, 144\]"),
         (torch.zeros(()), "end in 72 features"),
-        (torch.zeros(3, 72, dtype=torch.int8), "casts it to the weight's dtype.*fallback_layers"),
+        (torch.zeros(3, 72, dtype=torch.int8), "must be floating-point"),
         (torch.zeros(3, 72, device="meta"), "on the layer's device"),
-        ([0.0] * 72, "must be a tensor"),
     ],
 )
 def test_bad_inputs(x, message):
@@ -165,7 +164,7 @@ def test_the_route_for_cuda_meets_the_rules_of_cublas(rows, inputs, outputs):
         patch.setattr(linear_int8, "int_mm", strict_int_mm)
         patch.setattr(linear_int8, "_CUDA_ELEMENTS", 2048)
         patch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-        y = linear_int8.on_cuda(x, layer.weight, layer.weight_scale, layer.bias)
+        y = linear_int8.on_cuda(x, layer.weight.codes, layer.weight.scale, layer.bias)
     assert_rounds_to(y, exact_output(original, INT8, x))
 
 
@@ -190,4 +189,4 @@ def test_the_benchmark_times_it_beside_float_layers():
     result = time_race(case.prepare(), setting, 1)
     assert "float32 nn.Linear" in result.peers
     assert not result.notes, "the peers' results must agree with ours"
-    assert result.facts["weight memory over bfloat16's"] == pytest.approx((64 + 8) / (2 * 64 + 2))
+    assert result.facts["weight memory over bfloat16's"] == pytest.approx((64 + 6) / (2 * 64 + 2))

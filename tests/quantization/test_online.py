@@ -1,18 +1,20 @@
 """Which layers online quantisation takes, and its settings."""
 
-import diffusers
-import peft
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 import mindiesd
 from mindiesd import OnlineQuantConfig, ParametersInvalid, QuantConfig, TimestepPolicyConfig, quantize
 from mindiesd.quantization.mode import QuantAlgorithm
 from mindiesd.utils import ModelInitError
 
-from .checks import INT8, MXFP8, algorithms_of, each_algorithm, online, refused, relative_error
-from .toys import Toy, tokens
+from .checks import INT8, MXFP8, algorithms_of, online, refused
+from .toys import Toy, export, tokens
 
 
 def test_fallbacks(log):
@@ -43,20 +45,10 @@ def test_references_hooks_and_tied_weights_stay():
     layer.register_forward_hook(lambda *_: torch.tensor(7))
     model = online(nn.ModuleDict({"a": layer, "b": layer, "embedding": embedding}))
     assert model.a is model.b is layer
-    assert layer.weight.dtype == torch.int8
+    assert (type(layer), layer.weight.algorithm) == (mindiesd.Linear, INT8)
     assert layer(tokens(8)) == 7
     assert torch.equal(embedding.weight, before)
-    assert type(online(nn.Sequential(*[nn.Linear(8, 8)] * 2), fallback_layers={"1": "W16A16"})[0]) is nn.Linear
-
-
-class Doubling(nn.Linear):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-class DoublingCall(nn.Linear):
-    def __call__(self, x):
-        return 2 * super().__call__(x)
+    assert not algorithms_of(online(nn.Sequential(*[nn.Linear(8, 8)] * 2), fallback_layers={"1": "W16A16"}))
 
 
 def scaled():
@@ -65,80 +57,53 @@ def scaled():
     return layer
 
 
-def fused():
-    model = with_lora(nn.Sequential(nn.Linear(8, 8)))
-    model[0].merge()
-    return model
-
-
-def offloaded():
-    layer = nn.Linear(8, 8)
-    layer.forward = layer.forward
-    return layer
-
-
-def with_lora(model, **settings):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(target_modules=["0"], r=2, init_lora_weights=False, **settings)
-    return peft.inject_adapter_in_model(config, model)
-
-
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: Doubling(8, 8), "Doubling, has a forward of its own"),
-        (lambda: DoublingCall(8, 8), "has a forward of its own"),
         (scaled, "has a weight_scale of its own"),
-        (fused, "unload the adapter first"),
-        (offloaded, "forward is wrapped"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), "not a plain parameter"),
         (lambda: nn.LazyLinear(8), "not a plain parameter"),
         (lambda: nn.Linear(8, 8).to(torch.float8_e4m3fn), "float8_e4m3fn already"),
-        (lambda: nn.MultiheadAttention(8, 2), "MultiheadAttention, reads its weight"),
-        (lambda: nn.TransformerEncoderLayer(8, 2, 8), "reads its weight"),
-        (lambda: with_lora(nn.Sequential(nn.Linear(8, 8)), use_dora=True), "reads its weight"),
     ],
 )
-def test_layers_that_would_change_their_meaning_are_left(make, reason, log):
+def test_layers_whose_weight_cannot_be_replaced_are_left(make, reason, log):
     assert algorithms_of(online(nn.Sequential(nn.Linear(8, 8), make()))) == {"0": INT8}
     assert reason in log()
     with pytest.raises(ParametersInvalid, match=f"no layer can be quantised.*{reason}"):
         online(make())
 
 
-@each_algorithm
-@pytest.mark.parametrize("adapter_first", [True, False])
-def test_lora_stays_float_and_trains(algorithm, adapter_first):
-    def base():
-        return nn.Sequential(Toy(torch.float32).blocks[0].up)
+@pytest.mark.parametrize(
+    "glob", ["{a,b}" * 40, "{" * 50 + "a,b}" * 50 + "{c,d}" * 50, "x" * 9999 + "{" + "," * 9999 + "}"], ids=len
+)
+def test_braces_expand_within_a_limit(glob):
+    with refused(model := Toy(), "fallback_layers has .* expand to over 100,000 characters"):
+        online(model, fallback_layers={glob: "W16A16"})
 
-    model = online(with_lora(base()), algorithm) if adapter_first else with_lora(online(base(), algorithm))
-    assert algorithms_of(model) == {"0.base_layer": algorithm}
-    exact, x = with_lora(base()), tokens(dtype=torch.float32)
-    assert relative_error(model(x), exact(x).double()) < 0.05
-    for each in (model, exact):
-        each(x).sum().backward()
-    assert relative_error(*(each[0].lora_B.default.weight.grad.double() for each in (model, exact))) < 0.01
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_each_float_weight_is_freed_before_the_next_is_rounded(stored, tmp_path):
+    model, alive = Toy(), []
+    weights = [weakref.ref(layer.weight) for layer in model.modules() if isinstance(layer, nn.Linear)]
+    path = export(Toy(), tmp_path)
+
+    def count(module, name, parameter):
+        alive.extend([(sum(x() is not None for x in weights), count_codes())] * (name == "weight"))
+
+    def count_codes():
+        return sum(type(x) is type(example) for x in gc.get_referrers(type(example)))
+
+    example = online(nn.Linear(2, 2)).weight
+    before = count_codes()
+    with register_module_parameter_registration_hook(count):
+        quantize(model, path) if stored else online(model)
+    assert [floats for floats, _ in alive] == [7, 6, 5, 4, 3, 2, 1]
+    assert max(floats + codes - before for floats, codes in alive) <= 7 + 3
 
 
 def test_names_ignore_wrappers():
     model = online(torch.compile(Toy()), fallback_layers={"blocks.*": "W16A16"})
     assert algorithms_of(model) == {"_orig_mod.head": INT8}
-
-
-@each_algorithm
-@torch.no_grad()
-def test_wan_from_diffusers(algorithm):
-    """Its time embedder casts the timesteps to the dtype of its first parameter."""
-    torch.manual_seed(0)
-    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "text_dim": 32, "freq_dim": 32, "ffn_dim": 64}
-    model = diffusers.WanTransformer3DModel(num_layers=1, **sizes)
-    inputs = tokens(1, 16, 2, 4, 4), torch.tensor([500]), tokens(1, 3, 32)
-    exact = model(inputs[0].float(), inputs[1], inputs[2].float()).sample
-    online(nn.Module.bfloat16(model), algorithm)
-    assert model.dtype == torch.bfloat16
-    assert not any(type(module) is nn.Linear for module in model.modules())
-    assert relative_error(model(*inputs).sample, exact) < (0.02 if algorithm == INT8 else 0.07)
 
 
 @pytest.mark.parametrize("name", [x for x in QuantAlgorithm if x not in (INT8, MXFP8)], ids=str)
@@ -172,7 +137,7 @@ def test_bad_settings(make, message):
 def test_bad_calls():
     config, model = OnlineQuantConfig(), Toy()
     for arguments, message in (
-        ({"model": "a pipeline"}, "must be an nn.Module"),
+        ({"model": "a pipeline"}, "must be a torch.nn.Module"),
         ({"model": nn.Conv1d(1, 1, 1)}, "no nn.Linear"),
         ({"online_config": {}}, "must be an OnlineQuantConfig"),
         ({"quant_config": config}, "must be a QuantConfig"),
