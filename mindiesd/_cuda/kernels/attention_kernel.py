@@ -131,12 +131,11 @@ def _attend_carefully(
     TILE_D: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Takes any block size and scores of any size. A negative count marks a bad row, whose results are NaN."""
+    """Takes any block size and scores of any size."""
     tokens = first + tl.arange(0, TILE_Q)
     q = load_rows(views[0], tokens, tokens < stop, DIM, TILE_D)
     to_log2 = scale * LOG2_E
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
-    total += tl.where(count < 0, float("nan"), 0.0)
     mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
     STEPS: tl.constexpr = (BLOCK_KV + TILE_K - 1) // TILE_K
     for step in tl.range(count * STEPS, num_stages=STAGES):
@@ -203,48 +202,22 @@ def attend(
     fits = (count >= 0) & (count <= width)
     count = tl.minimum(tl.maximum(count, 0), width).to(tl.int32)
     bad, missing = _survey(row, count, kv_len, BLOCK_KV)
-    is_good = fits & (bad == 0)
+    if not (fits & (bad == 0)):
+        tokens, spoiled = first + tl.arange(0, TILE_Q), tl.full([TILE_Q], float("nan"), tl.float32)
+        mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
+        _store_results(views[3], views[4], tokens, tokens < stop, mixed, spoiled, spoiled, DIM)
+        return
 
     if BLOCK_KV % TILE_K != 0:
-        _attend_carefully(
-            views,
-            row,
-            tl.where(is_good, count, -1),
-            first,
-            stop,
-            kv_len,
-            scale,
-            BLOCK_KV,
-            DIM,
-            TILE_Q,
-            TILE_K,
-            TILE_D,
-            2,
-        )
+        _attend_carefully(views, row, count, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D, 2)
     else:
-        done = is_good
-        if done:
-            maps = () if key_map is None else (key_map, value_map, sample, head // group)
-            done = _attend_fast(
-                views, maps, row, count, missing, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D
-            )
+        maps = () if key_map is None else (key_map, value_map, sample, head // group)
+        done = _attend_fast(
+            views, maps, row, count, missing, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D
+        )
         if not done:
             # Small tiles: running out of registers here would make the compiler serialise the fast loop too.
             tl.debug_barrier()
             PART: tl.constexpr = TILE_Q if TILE_Q < 64 else 64
             for part in range(first, tl.minimum(first + TILE_Q, stop), PART):
-                _attend_carefully(
-                    views,
-                    row,
-                    tl.where(is_good, count, -1),
-                    part,
-                    stop,
-                    kv_len,
-                    scale,
-                    BLOCK_KV,
-                    DIM,
-                    PART,
-                    16,
-                    TILE_D,
-                    1,
-                )
+                _attend_carefully(views, row, count, part, stop, kv_len, scale, BLOCK_KV, DIM, PART, 16, TILE_D, 1)
