@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 MODULE_CALL = "_call_impl"  # the method that runs a module's hooks and its forward
@@ -135,6 +137,12 @@ def compiles_only_inline(function: _Function) -> _Function:
 
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
+
+
+@compiles_only_inline
+def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, torch.compile would take up each function that the uncompiled code calls."""
+    return torch.compiler.disable(function) if compiler_is_loaded() else function
 
 
 def has_forward_hooks(module: Any) -> bool:

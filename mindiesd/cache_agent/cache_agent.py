@@ -6,11 +6,10 @@ from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-import torch
 from torch import Tensor, distributed
 from torch.overrides import TorchFunctionMode
 
-from .._torch import compiler_is_loaded
+from .._torch import outside_the_compiler
 from ..utils import ModelExecError, ParametersInvalid, logger
 from ._continuity import continues, first_float, sample_of
 from ._position import Position, form_of, is_array
@@ -26,10 +25,6 @@ def _snapshot(value: Any) -> Any:
     """A copy that no later write to `value` reaches, and that keeps gradients."""
     with _Cloning():
         return copy.deepcopy(value)
-
-
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(function) if compiler_is_loaded() else function
 
 
 class CacheAgent:
@@ -65,9 +60,9 @@ class CacheAgent:
                 raise ParametersInvalid("dit_block_cache needs the keyword hidden_states")
             inputs = [x for x in (hidden, kwargs.pop("encoder_hidden_states", None)) if x is not None]
         try:
-            held = _uncompiled(run.recall)(function, inputs, args, kwargs)
+            held = outside_the_compiler(run.recall)(function, inputs, args, kwargs)
             result = held[0] if held else function(*inputs, *args, **kwargs)
-            _uncompiled(run.record)(result)
+            outside_the_compiler(run.record)(result)
         except BaseException:
             run.reset()
             raise
@@ -88,7 +83,7 @@ class _Run(threading.local):
         self._forget()
 
     def _forget(self) -> None:
-        self._samples: dict[int, Any] = {}  # of each block's first and last input
+        self._samples: dict[int, tuple[Tensor, Tensor]] = {}  # of each block's first and last input
         self._results: dict[int, Any] = {}
         self._inputs: list[Any] = []
         self._changes: list[Any] = []

@@ -11,11 +11,12 @@ from torch.nn import Module
 
 from ..._arguments import as_flag, as_share
 from ..._pipelines import has_scheduler, models_in
+from ..._torch import plain_name
 from ...utils import ParametersInvalid
 from .layer import SparseLayer
 from .models.denoiser import Denoiser
 from .models.families import UNKNOWN_FAMILY, family_of
-from .models.finding import joined, matches, modules_to_watch, plainly_attends
+from .models.finding import matches, modules_to_watch, plainly_attends
 from .models.requests import Requests
 from .models.thread import step
 from .models.watcher import install, installed_at, sparsified_in, uninstall
@@ -38,7 +39,7 @@ def _parts(target: object) -> Iterator[tuple[str, Module, dict[str, Module]]]:
         for own, part in known:
             modules = {key: x for key, x in modules_to_watch(part) if any(x is y for y in rest.values())}
             rest = {key: x for key, x in rest.items() if not any(x is y for y in modules.values())}
-            yield joined(name, own), part, modules
+            yield plain_name(name, own), part, modules
         if not known or any(map(plainly_attends, rest.values())):
             yield name, model, rest
 

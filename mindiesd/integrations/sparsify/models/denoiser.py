@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...._pipelines import TIMESTEP_NAMES, parameter_names
-from ...._torch import current_autograd_node, transforms_are_active
+from ...._torch import current_autograd_node, plain_name, transforms_are_active
 from ....utils import ModelExecError, ParametersInvalid
 from ..hosts.diffusers import context_parallelism, is_unmodified, ulysses_group, whole_sequence
 from ..layer import Context, Peers, SparseLayer
 from ..policy import Policy, Step
 from .families import NAMES_WITH_GRIDS, family_of, read_layout
-from .finding import innermost, joined, kind_of, likely_layers, matches, plainly_attends
+from .finding import innermost, kind_of, likely_layers, matches, plainly_attends
 from .handles import HasHandle
 from .requests import Request, Requests
 from .text import image_and_text, patching_of, tensors_in, text_names
@@ -91,7 +91,10 @@ class Denoiser(HasHandle):
         attending, from_end = innermost([x for x in modules if plainly_attends(modules[x])]), self._from_end(likely)
         self.peers, self.layers, self.roles = Peers(len(likely)), dict[Module, SparseLayer](), dict[Module, Role]()
         for own, module in modules.items():
-            full, kind = joined(name, own) or type(model).__name__, "self" if own in listed else kind_of(own, module)
+            full, kind = (
+                plain_name(name, own) or type(model).__name__,
+                "self" if own in listed else kind_of(own, module),
+            )
             patterns = (x for x in self.settings.dense_layers if isinstance(x, str))
             is_dense = own in from_end or any(matches(own, x) or matches(full, x) for x in patterns)
             self.layers[module] = make_layer(full, Policy(self.settings, sparsities_of(full), is_dense), self.peers)

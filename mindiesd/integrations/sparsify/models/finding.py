@@ -10,18 +10,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ...._torch import wraps_a_compiled_module
+from ...._torch import plain_name, wraps_a_compiled_module
 
 # These name their attention modules as such. Any module of another origin might call a function that attends.
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "torchao", "mindiesd")
 _ATTENTION_FUNCTIONS = {"scaled_dot_product_attention", "attention_forward", "dispatch_attention_fn"}
-_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # Unless they run under a function mode, these go to a fused kernel and never call SDPA.
 _FUSED = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer)
-
-
-def joined(*names: str) -> str:
-    return ".".join(part for name in names for part in name.split(".") if part and part not in _WRAPPER_NAMES)
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -100,6 +95,6 @@ def modules_to_watch(model: Module) -> Iterator[tuple[str, Module]]:
     inside = None  # diffusers' processors call attention on their module's behalf
     for name, module in model.named_modules():
         if (inside is None or not name.startswith(inside)) and _may_attend(module):
-            yield joined(name), module
+            yield plain_name(name), module
             if _has_processor(module):
                 inside = f"{name}." if name else ""

@@ -1,13 +1,12 @@
 """What becomes of the kernel calls within one watched module. torch.compile traces it."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...._torch import compiler_is_loaded, compiles_only_inline, runs_while_tracing, tree_map
+from ...._torch import outside_the_compiler, runs_while_tracing, tree_map
 from ..call import CROSS, AttentionCall
 from ..hosts.intercept import Interceptor, KernelCall
 from . import attending, compiled
@@ -26,12 +25,6 @@ def is_exporting() -> bool:
 
 def is_tracing() -> bool:
     return torch.compiler.is_dynamo_compiling() or is_exporting()
-
-
-@compiles_only_inline
-def outside_the_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, torch.compile would take up each function that the uncompiled code calls."""
-    return torch.compiler.disable(function) if compiler_is_loaded() else function
 
 
 class Sequences(NamedTuple):

@@ -10,14 +10,20 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...._pipelines import parameter_names
-from ...._torch import autograd_engine, call_with_undone_effects, current_autograd_node, tree_leaves
+from ...._torch import (
+    autograd_engine,
+    call_with_undone_effects,
+    current_autograd_node,
+    outside_the_compiler,
+    tree_leaves,
+)
 from ..hosts.diffusers import context_parallelism, refuse_backward
 from ..hosts.diverting import restore_all
 from ..hosts.intercept import run_under, watch_kernels
 from . import compiled
 from .denoiser import Denoiser, ForwardCall, Role
 from .handles import HasHandle
-from .interception import UNSEEN, LayerInterceptor, is_exporting, is_tracing, outside_the_compiler, sequences_in
+from .interception import UNSEEN, LayerInterceptor, is_exporting, is_tracing, sequences_in
 from .thread import thread
 from .wrapping import Wrapping, wrapping_of
 
