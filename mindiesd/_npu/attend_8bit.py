@@ -9,11 +9,9 @@ from torch.nn.functional import pad
 from .._attention.attend_8bit import Call, attend_with, fp8_key_block, simulate
 from .._attention.means import GROUP
 from .._attention.tables import Blocking, count_blocks
-from .._torch import without_autocast
 from ..utils import ParametersInvalid
 from .flash import is_950
-
-_library = torch.library.Library("mindiesd_internal", "IMPL")
+from .steps import serve_on_npu
 
 
 def _in_fp8(call: Call) -> Tensor:
@@ -48,8 +46,7 @@ def _kernel(call: Call) -> Tensor:
 
 
 def attend_8bit(*arguments: Any) -> Tensor:
-    with without_autocast():
-        return attend_with(_kernel, *arguments)
+    return attend_with(_kernel, *arguments)
 
 
-_library.impl("attend_8bit", attend_8bit, "PrivateUse1")
+serve_on_npu(attend_8bit)

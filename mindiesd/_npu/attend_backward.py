@@ -9,13 +9,12 @@ from torch.nn.functional import pad
 
 from .._attention.tables import Blocking, BlockTables, sample_lengths
 from .._native.loader import native
-from .._torch import without_autocast
 from .composed_backward import composed_backward
 from .flash import is_950
+from .steps import serve_on_npu
 
 _HEAD_SIZE = _BLOCK = 128
 _MOST_ROWS = 2**31 // _HEAD_SIZE - 1  # of an operand in one launch, since CANN counts their elements in 32 bits
-_library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
 @functools.cache
@@ -118,12 +117,11 @@ def attend_backward(
     has_lse = asked_for_lse or has_means
     if counts is not None and (has_lse or is_950()):  # the forward pass took a mask, and so counted no block twice
         tables = BlockTables(tables.mask(blocking))
-    with without_autocast():
-        if _fits(blocking):
-            own_grad_lse, own_lse = grad_lse if asked_for_lse else None, lse if has_lse else None
-            if found := _fused(grad_out, own_grad_lse, value, out, own_lse, tables, blocking, scale):
-                return found
-        return composed_backward(grad_out, grad_lse, value, out, lse, tables, blocking, scale, has_means)
+    if _fits(blocking):
+        own_grad_lse, own_lse = grad_lse if asked_for_lse else None, lse if has_lse else None
+        if found := _fused(grad_out, own_grad_lse, value, out, own_lse, tables, blocking, scale):
+            return found
+    return composed_backward(grad_out, grad_lse, value, out, lse, tables, blocking, scale, has_means)
 
 
-_library.impl("attend_backward", attend_backward, "PrivateUse1")
+serve_on_npu(attend_backward)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +51,16 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, layout: str | None = N
         *operands, int(q.shape[1]), layout, scale=scale, sync=True, **options
     )
     return Result((out[None] if layout == "TND" else out).transpose(axis, 2), maxima, sums)
+
+
+def gradients(
+    upstream: Tensor, operands: Sequence[Tensor], result: Result, scale: float, bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the operands of a BNSD call. CANN reads `result.out` only for each row's product with `upstream`."""
+    saved = {"attention_in": result.out, "softmax_max": result.maxima, "softmax_sum": result.sums}
+    return torch.ops.npu.npu_fusion_attention_grad(
+        *operands, upstream, upstream.shape[1], "BNSD", pse=bias, scale_value=scale, sync=True, **saved
+    )[:3]
 
 
 def causal_options(device: torch.device, from_bottom_right: bool) -> dict[str, Any]:

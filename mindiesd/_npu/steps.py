@@ -3,17 +3,16 @@
 CANN casts a whole input to float32 before it reduces to that dtype, so these reduce in the input's own.
 """
 
-import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._attention import means as plain_means
 from .._attention.dense.sdpa import with_equal_heads
-from .._attention.means import group_sizes, sums_of
+from .._attention.means import Means, group_sizes, sums_of
 from .._attention.reorder import reorder
 from .._attention.tables import count_blocks, pieces
 from .._torch import without_autocast
@@ -52,32 +51,41 @@ def pool_groups(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Ten
     return key_means.contiguous(), _means_of(value, group).contiguous(), spread[..., 0].contiguous()
 
 
-def _attend_to_means(
-    query: Tensor, mask: Tensor, keys: Tensor, values: Tensor, bias: Tensor, block: int, group: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    """Attention over the groups of the blocks that are not in `mask`, and its log-sum-exp.
+class Stretch(NamedTuple):
+    """Some blocks of queries, as flash attention has seen them: each block is a head, and each head a sample."""
 
-    CANN's flash attention takes a row of bias for each head. So each block of queries becomes a head, each head a
-    sample, and the row hides the groups that the block attends to exactly.
+    tokens: slice
+    operands: tuple[Tensor, Tensor, Tensor]
+    scale: float
+    bias: Tensor
+    result: flash.Result
+    lse: Tensor  # [batch, heads, tokens]
+
+
+def attend_to_means(
+    query: Tensor, mask: Tensor, means: Means, block: int, group: int, scale: float
+) -> Iterator[Stretch]:
+    """Attention over the groups of the blocks that are not in `mask`, without the slope.
+
+    CANN's flash attention takes a row of bias for each head. That row hides the groups that a block attends to exactly.
     """
     batch, heads, tokens, size = query.shape
-    keys, scale = flash.with_usable_scale(keys, scale)
-    bias, top = (with_equal_heads(query, x) for x in flash.as_bias(bias, scale, query.dtype))
-    keys, values = (with_equal_heads(query, x).flatten(0, 1)[:, None] for x in (keys, values))
-    whole, outputs, sums = tokens // block, [], []
-    stretches = [
+    keys, scale = flash.with_usable_scale(means.keys, scale)
+    bias, top = (with_equal_heads(query, x) for x in flash.as_bias(means.bias, scale, query.dtype))
+    keys, values = (with_equal_heads(query, x).flatten(0, 1)[:, None] for x in (keys, means.values))
+    whole = tokens // block
+    for blocks in (
         *pieces(whole, count_blocks(whole, flash.MOST_HEADS)),
         *[slice(whole, whole + 1)] * (tokens % block > 0),
-    ]
-    for blocks in stretches:
-        q = query[:, :, blocks.start * block : blocks.stop * block]
+    ):
+        own = slice(blocks.start * block, blocks.stop * block)
         is_exact = mask[:, :, blocks].repeat_interleave(count_blocks(block, group), 3)[..., : bias.shape[2]]
-        rows = torch.where(is_exact, flash.hiding_bias(q.dtype), bias[:, :, None]).flatten(0, 1)[:, :, None]
-        result = flash.attend(q.reshape(*rows.shape[:2], -1, size), keys, values, scale, "BNSD", pse=rows)
+        rows = torch.where(is_exact, flash.hiding_bias(query.dtype), bias[:, :, None]).flatten(0, 1)[:, :, None]
+        operands = query[:, :, own].reshape(*rows.shape[:2], -1, size), keys, values
+        result = flash.attend(*operands, scale, "BNSD", pse=rows)
         lse = result.log_sum_exp().view(batch, heads, rows.shape[1], -1) + top[..., None]
-        outputs.append(result.out.view(q.shape))
-        sums.append(lse.masked_fill_(mask[:, :, blocks].all(3, keepdim=True), -torch.inf).flatten(2))
-    return torch.cat(outputs, 2).contiguous(), torch.cat(sums, 2)
+        lse.masked_fill_(mask[:, :, blocks].all(3, keepdim=True), -torch.inf)
+        yield Stretch(own, operands, scale, rows, result, lse.flatten(2))
 
 
 def merge_means(
@@ -93,10 +101,14 @@ def merge_means(
     group: int,
     scale: float,
 ) -> None:
+    means = Means(key_means, value_means, bias, slope)
     if not flash.fits(query[:, :1, :block], key_means):
-        means = key_means, value_means, bias, slope
         return plain_means.merge_means(out, lse, query, mask, *means, block, group, scale)
-    other, other_lse = _attend_to_means(query, mask, key_means, value_means, bias, block, group, scale)
+    parts = [
+        (x.result.out.view(*x.lse.shape, -1), x.lse) for x in attend_to_means(query, mask, means, block, group, scale)
+    ]
+    other, other_lse = (torch.cat(each, 2).contiguous() for each in zip(*parts, strict=True))
+    del parts
     if slope is not None:
         by_key_head = (len(query) * slope.shape[1], -1, query.shape[3])
         other.view(by_key_head).baddbmm_(query.reshape(by_key_head), slope.flatten(0, 1))
@@ -106,10 +118,15 @@ def merge_means(
     lse.copy_(torch.logaddexp(lse, other_lse))
 
 
-def _in_its_own_dtypes(step: Callable[..., Any], *arguments: Any) -> Any:
-    with without_autocast():
-        return step(*arguments)
+def serve_on_npu(step: Callable[..., Any]) -> None:
+    """Makes it the NPU's form of the internal operator of its name."""
+
+    def in_its_own_dtypes(*arguments: Any) -> Any:
+        with without_autocast():
+            return step(*arguments)
+
+    _library.impl(step.__name__, in_its_own_dtypes, "PrivateUse1")
 
 
 for _step in (reorder_and_pool, pool_groups, merge_means):
-    _library.impl(_step.__name__, functools.partial(_in_its_own_dtypes, _step), "PrivateUse1")
+    serve_on_npu(_step)

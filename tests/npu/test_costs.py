@@ -59,6 +59,7 @@ BUDGETS = {
     "`clustered`": (sparse(sparse_type="clustered"), 3950, 255),
     "`ada_bsa`": (sparse(sparse_type="ada_bsa"), 900, 100),
     "`rf_v2`, forward and backward": (trained(sparse(sparse_type="rf_v2")), 280, 43),
+    "`clustered`, forward and backward": (trained(sparse(sparse_type="clustered")), 5000, 500),
 }
 
 
@@ -82,6 +83,12 @@ def test_a_call_of_wans_size_keeps_to_its_budget(name, wan_ledgers):
     assert ledger.waits == 0
     assert len(ledger.launches) <= launches
     assert ledger.bytes_moved / TENSOR_BYTES <= operands, sorted(ledger.launches, key=lambda launch: -launch[1])[:20]
+
+
+def test_the_backward_pass_of_clustered_attention_keeps_to_its_own(wan_ledgers):
+    forward, both = wan_ledgers["`clustered`"], wan_ledgers["`clustered`, forward and backward"]
+    assert len(both.launches) - len(forward.launches) <= 1000
+    assert both.bytes_moved - forward.bytes_moved <= 150e9
 
 
 def test_the_table_in_the_docs_is_current(wan_ledgers):

@@ -118,7 +118,7 @@ def test_a_padded_batch_gets_the_composed_backward_pass():
     [(2 * 300 + 1, 2, 1, 0.25), (50, 20, 8, -0.3), (48, 16, 8, 1e-5), (5, 16, 8, 0.0), (40, 16, 8, 30.0)],
     ids=["more_blocks_than_cann_has_heads", "short_groups", "tiny_scale", "one_short_block", "large_scale"],
 )
-def test_the_fused_means_equal_the_plain_ones(tokens, block, group, scale):
+def test_the_fused_means_and_their_gradients_equal_the_plain_ones(tokens, block, group, scale):
     draw, keys = Draw(torch.float16), 45
     groups, shape = means.count_groups(keys, block, group), (2, 4, -(-tokens // block), -(-keys // block))
     mask = (draw(*shape) > 0).index_fill(2, torch.tensor(shape[2] // 2), shape[2] > 1)  # a row that keeps every block
@@ -139,6 +139,16 @@ def test_the_fused_means_equal_the_plain_ones(tokens, block, group, scale):
     assert ledger.count("flash_attention") == -(-(tokens // block) // 256) + (tokens % block > 0)
     for name in ("out", "lse"):
         torch.testing.assert_close(given[name].cpu(), arguments[name], rtol=2e-3, atol=6e-3)
+
+    arguments |= {"grad_out": draw(2, 4, tokens, 8), "grad_lse": draw(2, 4, tokens, dtype=torch.float32)}
+    arguments |= {"key": draw(2, 2, keys, 8), "blocks": arguments.pop("mask"), "counts": None}
+    settings, given = {"block": block, "group": group, "scale": scale}, to_device(arguments, "npu")
+    with cann.Controls().counting() as backward:
+        found = torch.ops.mindiesd_internal.means_backward(**given, **settings)
+    assert backward.count("flash_attention_grad") == ledger.count("flash_attention")
+    for ours, plain in zip(found, means.means_backward(**arguments, **settings), strict=True):
+        assert (ours.dtype, ours.shape, ours.is_contiguous()) == (plain.dtype, plain.shape, True)
+        assert (ours.cpu() - plain).float().norm() <= 5e-3 * plain.float().norm() + 1e-4
 
 
 def test_the_spread_survives_a_large_common_offset():
