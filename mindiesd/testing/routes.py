@@ -17,6 +17,7 @@ from . import attention, laser, rotary
 from .attention_case import AttentionCase
 from .quantized_linear import QUANTIZED_LINEAR
 from .record import COMPOSED, Arguments, Draw, Record, Sample, find_operator, sample
+from .steps import STEPS, in_float64
 
 # A gradient is rounded at more places than a result, so a route may have this many times an operator's error.
 SLACK = 3
@@ -152,6 +153,13 @@ def _exact_product(arguments: Arguments, dtype: torch.dtype) -> tuple[Tensor]:
     return (_PRODUCTS[arguments["name"]].reference(**tensors).to(dtype),)
 
 
+(_MEANS_BACKWARD,) = (step for step in STEPS if step.name == "means_backward")
+
+
+def _means_gradients(**arguments: Any) -> list[Tensor]:
+    return [x.to(arguments["query"].dtype) for x in torch.ops.mindiesd_internal.means_backward(**arguments)]
+
+
 def _one_row(shape: tuple[int, ...], mode: int, dtype: torch.dtype) -> Arguments:
     draw, row = Draw(dtype), (1,) * (len(shape) - 1) + shape[-1:]
     return {"query": draw(*shape), "key": draw(*row), "value": draw(*row), "mode": mode}
@@ -201,6 +209,13 @@ ROUTES = (
             )
         ),
         {name: partial(_gradient_sample, *settings) for name, settings in _GRADIENT_CASES.items()},
+        npu_takes_float32=False,
+    ),
+    _route(
+        "means_gradients",
+        _means_gradients,
+        lambda a, dtype: [x.to(dtype) for x in _MEANS_BACKWARD.reference(**in_float64(a))],
+        {"with_a_slope": _MEANS_BACKWARD.make},
         npu_takes_float32=False,
     ),
     dataclasses.replace(

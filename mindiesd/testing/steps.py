@@ -256,4 +256,11 @@ STEPS = (
 )
 
 # C++ and Python call each other and a device's kernels through these. The other operators' records reach them.
-LAUNCHES = ("attend_run", "attend_run_hopper", "attend_backward_cann", "run_rows", "run_signal_handlers")
+LAUNCHES = (
+    "attend_run",
+    "attend_run_hopper",
+    "attend_backward_cann",
+    "run_rows",
+    "run_signal_handlers",
+    "rainfusionattention_with_lse",
+)

@@ -57,7 +57,7 @@ BUDGETS = {
     "`rf_v2`": (sparse(sparse_type="rf_v2"), 230, 18.5),
     "`rf_v2` with `compensate`": (sparse(sparse_type="rf_v2", compensate=True), 230, 37),
     "`clustered`": (sparse(sparse_type="clustered"), 3950, 255),
-    "`ada_bsa`": (sparse(sparse_type="ada_bsa"), 900, 100),
+    "`ada_bsa`": (sparse(sparse_type="ada_bsa"), 1100, 80),
     "`rf_v2`, forward and backward": (trained(sparse(sparse_type="rf_v2")), 280, 43),
     "`clustered`, forward and backward": (trained(sparse(sparse_type="clustered")), 5000, 500),
 }

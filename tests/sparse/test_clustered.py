@@ -210,8 +210,8 @@ def test_values_at_the_end_of_float16s_range_stay_finite(device):
     assert clustered(*(x.to(device) for x in (4 * q, k, 60000 * k.sign())), 0.9).isfinite().all()
 
 
-def test_float16_gradients_survive_a_loss_scale():
-    q, k, v = (x[:1, :1] for x in operands(2048, 2048, size=16))
+def test_float16_gradients_survive_a_loss_scale(device):
+    q, k, v = (x[:1, :1].to(device) for x in operands(2048, 2048, size=16))
     leaves = [x.requires_grad_() for x in (q + 1, k, v)]
     grads = torch.autograd.grad(clustered(*leaves, 0.9), leaves, torch.full_like(q, 64))
     assert all(grad.isfinite().all() for grad in grads)
