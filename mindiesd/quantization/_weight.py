@@ -139,6 +139,11 @@ class QuantizedWeight(Tensor):
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], context: Any, *_: object) -> "QuantizedWeight":
         return cls.of(inner["codes"], inner["scale"], inner.get("smoothing"), *context)
 
+    def _stable_hash_for_caching(self) -> str:
+        """What the compiler's cache must tell apart."""
+        layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in (self, *self._inner())]
+        return repr((self.algorithm, self.viewed, self.requires_grad, layouts))
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_subclass_functions():
@@ -147,8 +152,6 @@ class QuantizedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func.namespace == "c10d":  # it would write to a temporary, after it has returned
-            raise ParametersInvalid(f"{func} cannot take a quantised weight; send its state_dict's tensors instead")
         is_first = args and isinstance(args[0], QuantizedWeight)
         result = args[0]._without_values(func, *args[1:], **kwargs) if is_first else NotImplemented
         return _on_values(func, args, kwargs) if result is NotImplemented else result
@@ -267,6 +270,9 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             x._write(matrices[id(x)])
 
     result = func(*tree_map(values, args), **tree_map(values, kwargs))
+    if func.namespace == "c10d":  # a collective writes later, and its schema does not say to what
+        (result[-1] if isinstance(result, tuple) else result).wait()
+        tree_map(write, args)
     for index, argument in enumerate(schema_of(func).arguments):
         if argument.alias_info and argument.alias_info.is_write:
             tree_map(write, args[index] if index < len(args) else kwargs.get(argument.name))

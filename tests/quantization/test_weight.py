@@ -3,6 +3,7 @@
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import linear
 
@@ -99,6 +100,18 @@ def test_a_write_leaves_the_other_rows_and_a_failed_one_leaves_all():
     assert not weight[0].any()
     assert torch.equal(weight.codes[1:], codes[1:])
     assert torch.equal(weight.scale[1:], scale[1:])
+
+
+def test_a_collective_writes_to_the_weight(tmp_path):
+    """DistributedDataParallel broadcasts a large weight on its own."""
+    weight, values = weight_and_values(INT8)
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        dist.all_gather([weight.data], -values)
+        nn.parallel.DistributedDataParallel(nn.ParameterList([weight, nn.Parameter(torch.ones(1).double())]))
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close(weight.dequantize(), -values)
 
 
 def test_smoothing_is_part_of_the_values():
