@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._linear.int8 import MOST_FEATURES
 from .._torch import without_subclass_functions
 from ..utils import ParametersInvalid
-from ._weight import Int8Weight, QuantizedWeight
+from ._weight import Int8Weight, Mxfp8Weight, QuantizedWeight
 
 FIELDS = ("weight", "weight_scale", "mul_scale", "dtype_marker")
 _CONVERSIONS = [getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")]
@@ -84,12 +84,16 @@ def check_runs(name: str, layer: nn.Linear, kind: type[QuantizedWeight]) -> None
     kind.format.product(x, values, scale, None)
 
 
-def set_weight(layer: nn.Linear, weight: QuantizedWeight, bias: Tensor | None) -> None:
-    """The old parameters are left as they are, because another module may share them."""
+def add_hooks(layer: nn.Linear) -> None:
     if "_apply" not in vars(layer):
         layer.register_state_dict_post_hook(_save)
         layer.register_load_state_dict_pre_hook(_load)
         vars(layer)["_apply"] = OwnMethod(_apply, layer)
+
+
+def set_weight(layer: nn.Linear, weight: QuantizedWeight, bias: Tensor | None) -> None:
+    """The old parameters are left as they are, because another module may share them."""
+    add_hooks(layer)
     layer.weight = nn.Parameter(weight, requires_grad=False)
     layer.bias = None if bias is None else nn.Parameter(bias.detach().to(weight.dtype), requires_grad=False)  # type: ignore[assignment]
 
@@ -121,7 +125,7 @@ def _save(layer: nn.Linear, state: dict[str, Any], prefix: str, metadata: object
 
 
 def _load(layer: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *lists: Any) -> None:
-    """Turns the entries into a weight, which torch then copies or assigns. A float weight is rounded."""
+    """Turns the entries into a weight of the layer's kind, quantised or not, which torch then copies or assigns."""
     own, given = layer.weight, {field: state.pop(prefix + field) for field in FIELDS if prefix + field in state}
     if not given.keys() - {"dtype_marker"}:
         return
@@ -135,7 +139,9 @@ def _load(layer: Any, state: dict[str, Any], prefix: str, metadata: dict[str, An
     if metadata.get("assign_to_params_buffers"):
         if f"{prefix}bias" in state:
             state[f"{prefix}bias"] = state[f"{prefix}bias"].to(weight.dtype)
-    elif "weight_scale" in given and (weight.smoothing is None) != (own.smoothing is None):
+    elif (
+        "weight_scale" in given and type(weight) is type(own) and (weight.smoothing is None) != (own.smoothing is None)
+    ):
         own.data = weight.to(own, copy=True)  # `copy_` would round it again
 
 
@@ -146,7 +152,8 @@ def _assembled(own: Tensor, given: dict[str, Tensor]) -> Any:
         smoothing = None if own.smoothing is None or own.is_meta else own.smoothing.to(weight.device)
         return own.rounded(weight, smoothing) if weight.shape == own.shape else weight
     if not isinstance(own, QuantizedWeight):
-        raise ValueError("weight holds 8-bit codes, but the layer is no longer quantised")
+        kind = Mxfp8Weight if given.get("weight_scale", own).dtype == torch.uint8 else Int8Weight
+        return _assembled(kind.rounded(own.to("meta")), given).to(own.dtype).dequantize()
     tensors: dict[str, Any] = {"mul_scale": None}
     smoothed = {"mul_scale": own.scale.new_empty(own.shape[1], dtype=torch.float32)} if "mul_scale" in given else {}
     for field, like in ({"weight": own.codes, "weight_scale": own.scale} | smoothed).items():

@@ -15,8 +15,9 @@ from .._pipelines import models_in
 from ..utils import ConfigError, ParametersInvalid
 from . import _online, _stored
 from ._fused import keep_quantized_when_fused
+from ._layer import add_hooks
 from ._meta import unsaved_buffers
-from ._model import Change
+from ._model import Change, Modules, obstacle
 from ._offloading import onloaded
 from ._pretrained import record
 from .config import OnlineQuantConfig, QuantConfig
@@ -92,6 +93,9 @@ def quantize(
         for change in changes:
             change()
     for each in models.values():
+        for module in Modules({"": each}).kept_in_float32():
+            if isinstance(module, nn.Linear) and not obstacle(module):
+                add_hooks(module)  # a stored state_dict may hold codes for it
         keep_quantized_when_fused(each)
         record(each)
     return model

@@ -19,7 +19,8 @@ def test_two_launches_and_no_copy_of_the_weight():
         layer, x = quantized_copy(float_layer(128, 24), algorithm, "npu"), tokens(2, 3, 128).npu()
         with cann.Controls().counting() as ledger:
             layer(x)
-        assert [name for name, _ in ledger.launches] == [kernel, "aclnnQuantMatmulV5"]
+        cast = ["_to_copy"] * (algorithm == MXFP8)  # of the bias, which CANN takes only in float32
+        assert [name for name, _ in ledger.launches] == [*cast, kernel, "aclnnQuantMatmulV5"]
         assert ledger.waits == 0
         weight = cann.Controls().state()["arguments"]["x2"]
         assert (weight["storage"], weight["strides"]) == (layer.weight.codes.data_ptr(), [1, 128])

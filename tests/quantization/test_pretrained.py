@@ -111,3 +111,13 @@ def test_a_state_dict_of_version_1(algorithm, device_at_first):
     model.load_state_dict(state, assign=device_at_first == "meta")
     assert model.state_dict().keys() == state.keys()
     assert relative_error(model(x), y.double()) < 0.02
+
+
+@each_algorithm
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_dict_with_codes_for_layers_that_now_stay_in_float32(algorithm, assign):
+    names = [f"condition_embedder.time_embedder.linear_{index}" for index in (1, 2)]
+    earlier = online(wan(seed=1), algorithm, fallback_layers=dict.fromkeys(names, algorithm)).float()
+    (model := online(wan(), algorithm).float()).load_state_dict(earlier.state_dict(), assign=assign)
+    assert algorithms_of(earlier).keys() - algorithms_of(model).keys() == set(names)
+    assert all(torch.equal(model.get_submodule(x).weight, earlier.get_submodule(x).weight) for x in names)
