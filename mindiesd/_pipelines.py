@@ -12,7 +12,7 @@ from .utils import ParametersInvalid
 
 TIMESTEP_NAMES = ("timestep", "timesteps", "timestep_ratio", "t", "time")
 
-_DENOISER = re.compile(r".*(transformer|unet|denois|noise_model).*|dit\d*|prior|decoder|model")
+_DENOISER = re.compile(r"\w*(transformer|unet|denois|noise_model)\w*|dit\d*")
 _OTHER_PART = re.compile("text|encoder|vae")
 
 
@@ -42,7 +42,7 @@ def _is_denoiser(name: str, part: object) -> bool:
     if not isinstance(part, Module) or _OTHER_PART.search(name):
         return False
     takes_timestep = any(not set(TIMESTEP_NAMES).isdisjoint(parameter_names(type(x))) for x in _members(part))
-    return takes_timestep or bool(_DENOISER.fullmatch(name))
+    return takes_timestep or name in ("prior", "decoder", "model") or any(map(_DENOISER.fullmatch, name.split(".")))
 
 
 def _members(part: Module) -> list[Module]:
@@ -60,6 +60,11 @@ def _denoisers_in(pipeline: Any) -> dict[str, Module]:
         if _is_denoiser(name, unwrapped(part)):
             found.setdefault(unwrapped(part), name)
     return {name: model for model, name in found.items()}
+
+
+def is_held_denoiser(holder: Module, name: str) -> bool:
+    """Tells whether `name` is a denoiser in a module that has no `forward`, and so only holds its parts."""
+    return type(holder).forward is Module.forward and bool(_DENOISER.fullmatch(name)) and not _OTHER_PART.search(name)
 
 
 def has_scheduler(target: object) -> bool:

@@ -1,5 +1,6 @@
 """Other libraries' kernels within a sparsified model."""
 
+import functools
 import inspect
 import sys
 
@@ -87,6 +88,32 @@ def test_packed_samples_of_different_lengths_stay_apart(kernel):
     model = Calls(kernel)
     with sparsify(model, **SMALL | {"min_tokens": 100}):
         assert_close(model(q, k, v, ends, ends, 300, 300, softmax_scale=SCALE), wanted)
+
+
+def test_keys_beyond_the_last_offset_are_not_seen():
+    (q, k, v), model = (x[0] for x in tokens_first()), Calls(flash_attn_varlen_func)
+    with sparsify(model, **SMALL):
+        found = model(q, k, v, WHOLE, torch.tensor([0, 200]), TOKENS, TOKENS, softmax_scale=SCALE)
+    assert_close(found, clustered(q[None], k[None, :200], v[None, :200])[0])
+
+
+def test_packed_cross_attention_to_as_many_keys_stays_with_its_kernel():
+    class Reader(torch.nn.Module):
+        def forward(self, x, context):
+            return KERNELS["varlen"](*(y.unflatten(2, (2, -1)) for y in (x, context, context)))
+
+    model = Reader()
+    with pytest.warns(UserWarning, match="cross-attention"), sparsify(model, **SMALL):
+        model(*(x.flatten(2) for x in tokens_first()[:2]))
+    assert len(CALLS) == 1
+
+
+@pytest.mark.filterwarnings("ignore:No attention was sparse")
+def test_a_kernel_that_is_neither_a_function_nor_an_operator_is_passed_over(monkeypatch):
+    monkeypatch.setattr(stand_ins, "sageattn", functools.partial(exact, scale=None))
+    model = Calls(stand_ins.sageattn)
+    with sparsify(model, **SMALL):
+        assert_close(model(*tokens_first()), exact(*tokens_first(), None))
 
 
 @pytest.mark.parametrize(

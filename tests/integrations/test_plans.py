@@ -11,6 +11,8 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from mindiesd import ParametersInvalid, calibrate, sparse_attention, sparsify
 from mindiesd._attention.geometry import Clip, Geometry
 from mindiesd.integrations.sparsify import Plan, estimates, step
+from mindiesd.integrations.sparsify.plan import LayerPlan, ModelShape
+from mindiesd.integrations.sparsify.policy import Settings
 from mindiesd.sparse import Clustered, Problem, RainFusion, attend_sparsely
 
 from .expected import BLOCK, SMALL
@@ -196,3 +198,12 @@ def test_a_file_that_is_refused(old, new, message, tmp_path):
 def test_keywords_that_are_refused(keywords, message):
     with pytest.raises(ParametersInvalid, match=message):
         sparsify(Toy(SHARPNESS), **keywords)
+
+
+def test_a_plan_that_takes_a_holder_of_denoisers_for_one_model():
+    holder = torch.nn.ModuleDict({"dit": Toy()})
+    layers = (LayerPlan("dit.blocks.1", (0.5,), 0.1),)
+    plan = Plan((ModelShape("", "ModuleDict", 3, 32),), Settings(min_tokens=0), 0.1, 0.1, layers)
+    with sparsify(holder, plan=plan) as sparse:
+        holder.dit(tokens())
+    assert sparse_names(sparse) == ["dit.blocks.1"]

@@ -166,6 +166,16 @@ def test_cross_attention_to_as_many_tokens(shape):
             assert torch.equal(model(x, context.view(*shape, -1), tokens(7)), sdpa(x, context, context))
 
 
+def test_cross_attention_to_a_longer_input_of_any_name():
+    class Reader(nn.Module):
+        def forward(self, x, audio):
+            return sdpa(x, audio, audio)
+
+    model, inputs = Reader(), (tokens(), tokens(2 * TOKENS, seed=2))
+    with pytest.warns(UserWarning, match="cross-attention"), sparsify(model, **SMALL):
+        assert torch.equal(model(*inputs), Reader()(*inputs))
+
+
 @pytest.mark.parametrize("projects", [False, True])
 def test_cross_attention_that_comes_as_query_key_and_value(projects):
     class Attention(nn.Module):

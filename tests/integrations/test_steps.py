@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import functools
+import itertools
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -62,12 +63,33 @@ def test_a_cancelled_request_a_late_start_and_a_new_scheduler():
         assert pattern(pipeline(3)) == "..S"
 
 
-@pytest.mark.parametrize("passed_on", [lambda x, timestep: (x,), lambda x, timestep: (x, 1 - timestep / 1000)])
-def test_a_scheduler_tells_the_steps_of_a_model_that_gets_other_timesteps_or_none(passed_on):
-    pipeline = Pipeline(diffusers.DDIMScheduler())
+@pytest.mark.parametrize("scheduler", [diffusers.DDIMScheduler, flow])
+@pytest.mark.parametrize("passed_on", [lambda x, t: (x,), lambda x, t: (x, 1 - t / 1000), lambda x, t: (x, t / 1000)])
+def test_a_scheduler_tells_the_steps_of_a_model_that_gets_other_timesteps_or_none(passed_on, scheduler):
+    pipeline = Pipeline(scheduler())
     pipeline.transformer.register_forward_pre_hook(lambda module, args: passed_on(*args))
     with sparsify(pipeline, **SMALL):
         assert pattern(pipeline(6)) == "..SSSS"
+
+
+def test_another_pipeline_that_runs_between_the_steps():
+    pipeline, other = Pipeline(flow()), Pipeline(flow())
+    with sparsify(pipeline, **SMALL, dense_steps=(2, 1)):
+        assert pattern(pipeline(5, after_step=lambda _: other(2))) == "..SS."
+
+
+@pytest.mark.parametrize("threads", [2, 6])
+def test_a_request_that_moves_from_thread_to_thread(threads):
+    @torch.no_grad()
+    def one_step(timestep):
+        return loop(pipeline.transformer, pipeline.scheduler, [timestep])[0]
+
+    pipeline, pools = Pipeline(flow()), [concurrent.futures.ThreadPoolExecutor(1) for _ in range(threads)]
+    with sparsify(pipeline, **SMALL, dense_steps=(2, 1)):
+        for wanted in ("..S.", "..SSS."):
+            pipeline.scheduler.set_timesteps(len(wanted))
+            calls = zip(itertools.cycle(pools), pipeline.scheduler.timesteps)
+            assert "".join(pool.submit(one_step, timestep).result() for pool, timestep in calls) == wanted
 
 
 def test_a_step_that_nothing_tells_gives_a_warning():
@@ -138,6 +160,12 @@ def test_experts_under_any_names_share_one_count():
         "early.blocks.0",
         "later.0.blocks.0",
     ]
+
+
+def test_experts_in_a_module_that_only_holds_them():
+    experts = torch.nn.ModuleDict({"high_noise_model": Toy((1.0,)), "low_noise_model": Toy((1.0,))})
+    with sparsify(experts, **SMALL, dense_steps=1):
+        assert pattern(map(is_sparse, experts.values(), (999, 800))) == ".S"
 
 
 def test_concurrent_requests_with_schedulers_of_their_own():

@@ -1,13 +1,16 @@
 """Text stays exact in models whose grid is not known, and in those that users register."""
 
+import functools
 import inspect
 from unittest import mock
 
 import diffusers
 import pytest
 import torch
+from diffusers.models.transformers import transformer_flux2
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 
 from mindiesd import ParametersInvalid, register_family, sparse_attention, sparsify
 from mindiesd.integrations.sparsify import layer
@@ -42,6 +45,7 @@ def inputs_for(latents):
         **dict.fromkeys(("original_size", "target_size", "crop_coords"), pair),
         **dict.fromkeys(("pooled_projections", "pooled_embeds"), text[:, 0]),
         **{"hidden_states": latents, "x": [latents[0]], "cap_feats": [text[0]], "controlnet_cond": latents},
+        **{"control_context": [latents[0]], "vision_tokens": [latents]},
         **{"img_ids": image_ids(12, 10), "txt_ids": torch.zeros(TEXT, 3), "img_shapes": [(1, 12, 10)]},
         **{"encoder_attention_mask": torch.ones(1, TEXT).bool(), "text_lens": torch.tensor([TEXT])},
     }
@@ -51,7 +55,53 @@ ROLES = torch.tensor([[3] * TEXT + [2] * 113])
 PACKED = {"position_ids": torch.zeros(1, 120, 3).long(), "segment_ids": 0 * ROLES, "indicator": ROLES}
 PRIOR = {"prior_token_id": torch.zeros(1, 120).long(), "prior_token_drop": torch.zeros(1).bool()}
 HIDREAM = {"patch_size": 2, "caption_channels": [8, 8], "llama_layers": [0, 0], "num_routed_experts": 2}
+FOUR_AXES = {"img_ids": torch.zeros(120, 4), "txt_ids": torch.zeros(TEXT, 4)}
+GIST = {"min_num_gist_tokens": 8, "max_num_gist_tokens": 8, "gist_step": 8, "injection_layer_ids": ()}
+SLOTS = torch.tensor([[False] * 2 + [True] * 25 + [False] * 5 + [True] * 30])  # text, a given image, text, the image
 CLASSES = {
+    "BriaFiboTransformer2DModel": (
+        TOKENS,
+        {"text_encoder_dim": 8},
+        {"text_encoder_layers": [torch.ones(1, TEXT, 8)] * 2, "guidance": None, "joint_attention_kwargs": {}},
+    ),
+    "BriaFibo2Transformer2DModel": (IMAGE, GIST, {"encoder_hidden_states": torch.ones(1, 1, TEXT, 8)}),
+    "Cosmos3OmniTransformer": (
+        VIDEO,
+        {"head_dim": 16, "latent_channel": 4, "patch_latent_dim": 16, "num_hidden_layers": 1, "vocab_size": 8}
+        | {"rope_axes_dim": (4, 2, 2), "dtype": "float32"},
+        {"input_ids": torch.arange(TEXT), "text_indexes": torch.arange(TEXT), "position_ids": torch.zeros(3, 127)}
+        | {"und_len": TEXT, "sequence_length": 127, "vision_token_shapes": [(2, 6, 10)]}
+        | dict.fromkeys(("vision_sequence_indexes", "vision_mse_loss_indexes"), torch.arange(TEXT, 127))
+        | {"vision_timesteps": torch.ones(120), "vision_noisy_frame_indexes": [torch.arange(2)]},
+    ),
+    "Flux2Transformer2DModel": (
+        (1, 220, 4),
+        {"axes_dims_rope": (4, 4, 4, 4), "timestep_guidance_channels": 8},
+        FOUR_AXES | {"img_ids": torch.zeros(220, 4), "kv_cache_mode": "extract", "num_ref_tokens": 100},
+    ),
+    "Flux3Transformer2DModel": (TOKENS, {"axes_dims_rope": (4, 4, 4, 4)}, FOUR_AXES),
+    "HunyuanVideoFramepackTransformer3DModel": (
+        VIDEO,
+        {"has_image_proj": True, "image_proj_dim": 8, "has_clean_x_embedder": True},
+        {"image_embeds": torch.ones(1, 3, 8), "indices_latents": torch.arange(2)}
+        | {f"latents_{x}": torch.ones(1, 4, 4, 12, 20) for x in ("clean", "history_2x", "history_4x")}
+        | {f"indices_latents_{x}": torch.arange(4) for x in ("clean", "history_2x", "history_4x")},
+    ),
+    "JoyImageEditPlusTransformer3DModel": ((1, 120, 4, 1, 2, 2), {}, {"shape_list": [[(1, 12, 10)]]}),
+    "Krea2Transformer2DModel": (
+        TOKENS,
+        {"text_hidden_dim": 8, "num_text_layers": 2, "text_intermediate_size": 8},
+        {"encoder_hidden_states": torch.ones(1, TEXT, 2, 8), "position_ids": torch.zeros(127, 3)},
+    ),
+    "QwenImage21Transformer2DModel": (
+        (1, 220, 4),
+        {},
+        {"encoder_hidden_states": torch.ones(1, 32, 8), "img_shapes": [[(1, 10, 10), (1, 12, 10)]], "img_mask": SLOTS},
+    ),
+    "ZImageControlNetModel": (
+        (1, 4, 1, 32, 32),
+        {"control_layers_places": [0], "control_refiner_layers_places": [0], "control_in_dim": 4},
+    ),
     "AuraFlowTransformer2DModel": (IMAGE,),
     "BriaTransformer2DModel": (TOKENS, {"pooled_projection_dim": None}, {"guidance": None}),
     "ChromaTransformer2DModel": (TOKENS,),
@@ -92,25 +142,35 @@ def named_by(function, offered):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-def test_every_key_that_does_not_depend_on_the_image_stays_exact(name):
+def test_every_token_that_does_not_depend_on_the_image_stays_exact(name):
     def calls_for(seed):
         torch.manual_seed(0)
         offered = inputs_for(torch.randn(shape, generator=torch.Generator().manual_seed(seed))) | inputs
         with mock.patch.object(layer, "attend_sparsely", wraps=layer.attend_sparsely) as spy:
             model(**named_by(model.forward, offered))
-        return [(call.args[1], call.args[4].keys) for call in spy.call_args_list]
+        return [(*call.args[:2], call.args[4]) for call in spy.call_args_list]
 
     (shape, sizes, inputs), kind = (*CLASSES[name], {}, {})[:3], getattr(diffusers, name)
     model = kind(**named_by(kind.__init__, SIZES) | sizes).eval()
+    if name == "Flux2Transformer2DModel":
+        model.transformer_blocks[0].attn.set_processor(transformer_flux2.Flux2KVAttnProcessor())
+        model.single_transformer_blocks[0].attn.set_processor(transformer_flux2.Flux2KVParallelSelfAttnProcessor())
+    if name == "ZImageControlNetModel":
+        whole = diffusers.ZImageTransformer2DModel
+        model = kind.from_transformer(model, whole(**named_by(whole.__init__, SIZES)))
     for parameter in model.parameters():
         parameter.normal_(0, 0.2)
     with sparsify(model, **SMALL | {"min_tokens": 64}):
         first, second = calls_for(1), calls_for(2)
-    texts = [(k == other).all(3)[0, 0] for (k, _), (other, _) in zip(first, second, strict=True)]
-    joint = next(index for index, text in enumerate(texts) if text.any())
-    (clip,) = first[joint][1].clips
-    assert not texts[joint][clip.start : clip.stop].any() and clip.stop - clip.start >= 90
-    assert all(geometry.video_tokens < geometry.tokens for _, geometry in first[joint:])
+    found = 0
+    for (q, k, problem), (other_q, other_k, _) in zip(first, second, strict=True):
+        for x, other, geometry in ((q, other_q, problem.queries), (k, other_k, problem.keys)):
+            text, (clip,) = (x == other).all(3)[0, 0], geometry.clips
+            if "Framepack" in name:  # its earlier frames, which come first, are no text
+                text[:-12] = False
+            assert not text[clip.start : clip.stop].any() and clip.stop - clip.start >= 90
+            found += int(text.sum())
+    assert found and any(x.keys.video_tokens < x.keys.tokens for *_, x in first[-2:])
 
 
 class Joint(nn.Module):
@@ -142,6 +202,49 @@ def test_a_registered_family(method, sparse_type):
     with sparsify(model, method=method, **SMALL):
         wanted = sparse_attention(x, x, x, sparse_type=sparse_type, sparsity=0.8, block_size=BLOCK, txt_len=20, **grids)
         assert_close(model(video, words), wanted)
+
+
+def test_a_registered_family_whose_text_has_any_name():
+    class Mine(nn.Module):
+        def forward(self, video, words):
+            return sdpa(*[split(torch.cat([video, words], 1))] * 3)[:, :, -20:]
+
+    model, inputs = Mine(), (tokens(), tokens(20, seed=2))
+    register_family(Mine, text="after")
+    with sparsify(model, **SMALL):
+        assert_close(model(*inputs), Mine()(*inputs))
+
+
+def test_a_short_kv_cache_is_not_taken_for_text():
+    class Streaming(nn.Module):
+        def forward(self, x, context):
+            return sdpa(split(x), *[split(torch.cat([tokens(seed=3), x], 1))] * 2)
+
+    model = Streaming()
+    with sparsify(model, **SMALL) as sparse:
+        model(tokens(), tokens(8))
+    assert sparse.report().layers[0].kept < 0.3
+
+
+@torch.enable_grad()
+def test_a_checkpoint_repeats_the_text_when_the_loss_reads_only_inner_features():
+    class Block(nn.Module):
+        def forward(self, x):
+            return sdpa(*[split(x) / 2] * 3)
+
+    class Model(nn.Module):
+        def forward(self, x, context, run):
+            self.features = run(self.block, torch.cat([context, x], 1))
+
+    def gradient(run):
+        model(x := tokens().requires_grad_(), tokens(20, seed=2), run)
+        model.features.square().sum().backward()
+        return x.grad
+
+    model = Model()
+    model.block = Block()
+    with sparsify(model, **SMALL):
+        assert_close(gradient(functools.partial(checkpoint, use_reentrant=True)), gradient(Block.__call__))
 
 
 @pytest.mark.parametrize("bad", [{"model_class": Joint()}, {"text": "left"}, {"grid": (1, 2, 3)}])

@@ -10,13 +10,13 @@ from torch.jit import ScriptModule
 from torch.nn import Module
 
 from ..._arguments import as_flag, as_share
-from ..._pipelines import has_scheduler, models_in
+from ..._pipelines import has_scheduler, is_held_denoiser, models_in
 from ..._torch import plain_name
 from ...utils import ParametersInvalid
 from .layer import SparseLayer
 from .models.denoiser import Denoiser
 from .models.families import UNKNOWN_FAMILY, family_of
-from .models.finding import matches, modules_to_watch, plainly_attends
+from .models.finding import likely_layers, matches, modules_to_watch, plainly_attends
 from .models.requests import Requests
 from .models.thread import step
 from .models.watcher import install, installed_at, sparsified_in, uninstall
@@ -36,20 +36,28 @@ def _parts(target: object) -> Iterator[tuple[str, Module, dict[str, Module]]]:
             raise ParametersInvalid("model is TorchScript, whose attention cannot be reached: pass the original module")
         rest = dict(modules_to_watch(model))
         known = [(own, x) for own, x in model.named_modules() if family_of(x) is not UNKNOWN_FAMILY]
+        known = known or [(own, x) for own, x in model.named_children() if is_held_denoiser(model, own)]
         for own, part in known:
-            modules = {key: x for key, x in modules_to_watch(part) if any(x is y for y in rest.values())}
-            rest = {key: x for key, x in rest.items() if not any(x is y for y in modules.values())}
+            modules = {key: x for key, x in modules_to_watch(part) if x in rest.values()}
+            rest = {key: x for key, x in rest.items() if x not in modules.values()}
             yield plain_name(name, own), part, modules
         if not known or any(map(plainly_attends, rest.values())):
             yield name, model, rest
 
 
-def _shape_of(denoiser: Denoiser) -> ModelShape:
+def _shape_of(name: str, model: Module, modules: dict[str, Module], depth: int) -> ModelShape:
     """Returns facts that adapters, quantisation and offloading leave as they are."""
-    layers = [x for x in denoiser.modules.values() if plainly_attends(x)] or [denoiser.model]
-    widths = (getattr(x, "in_features", None) for x in layers[0].modules())
+    widths = (getattr(x, "in_features", None) for x in next(filter(plainly_attends, modules.values()), model).modules())
     width = next((width for width in widths if isinstance(width, int)), 0)
-    return ModelShape(denoiser.name, type(denoiser.model).__name__.removeprefix("FSDP"), denoiser.peers.depth, width)
+    return ModelShape(name, type(model).__name__.removeprefix("FSDP"), depth, width)
+
+
+def _undivided_shapes(target: object, denoisers: list[Denoiser]) -> Iterator[ModelShape]:
+    """A plan may be from a time when the family of a model within another was not known."""
+    for name, model in models_in(target).items():
+        if not any(x.model is model for x in denoisers):
+            modules = dict(modules_to_watch(model))
+            yield _shape_of(name, model, modules, len(likely_layers(modules)))
 
 
 class Sparsified:
@@ -67,16 +75,15 @@ class Sparsified:
             Denoiser(*part, self._requests, lambda name: planned.get(name, default), make) for part in _parts(target)
         ]
         self._requests.layers = [layer for x in self._denoisers for layer in x.layers.values()]
-        self._shapes = tuple(map(_shape_of, self._denoisers))
-        names = [
-            name for x in self._denoisers for own, part in x.modules.items() for name in (own, x.layers[part].name)
-        ]
+        self._shapes = tuple(_shape_of(x.name, x.model, x.modules, x.peers.depth) for x in self._denoisers)
+        names = [own for x in self._denoisers for own in x.modules] + [x.name for x in self._requests.layers]
         for pattern in settings.dense_layers:
             if isinstance(pattern, str) and not any(matches(name, pattern) for name in names):
                 example = f", such as {names[-1]!r}" if names else ""
                 raise ParametersInvalid(f"dense_layers has {pattern!r}, which matches no layer's name{example}")
         if isinstance(sparsities, Plan):
-            sparsities.check_fits(self._shapes, {layer.name for layer in self._requests.layers})
+            shapes = (*self._shapes, *_undivided_shapes(target, self._denoisers))
+            sparsities.check_fits(shapes, {layer.name for layer in self._requests.layers})
 
         replaced = [earlier for model in models_in(target).values() for earlier in sparsified_in(model)]
         if any(installed_at(part) not in (None, *replaced) for x in self._denoisers for part in x.modules.values()):

@@ -117,11 +117,8 @@ class SparseLayer:
         if mask is None or not has_storage(mask):
             return cut(call, context.layout, ranks, self.policy.settings)
         kind = (mask.device, mask.dtype, mask.shape, call.query.shape[2], context.layout, ranks)
-        # Holding the mask keeps its address from being used again.
-        place, (_, earlier, pieces) = (
-            (mask.data_ptr(), mask.stride(), version_of(mask)),
-            context.cuts.get(kind, [None] * 3),
-        )
+        place = mask.data_ptr(), mask.stride(), version_of(mask)
+        _, earlier, pieces = context.cuts.get(kind, [None] * 3)  # holding the mask keeps its address from other use
         if pieces is None or not ((place == earlier and place[2] is not None) or context.shares_masks()):
             pieces = cut(call, context.layout, ranks, self.policy.settings)
             context.cuts[kind] = mask, place, pieces

@@ -11,6 +11,7 @@ from ..._attention.geometry import Clip, Geometry, filler_after
 
 Grid = tuple[int, int, int]  # frames, height, width
 ANY = -1
+_OWN_TOKENS = 512  # that a model may add to its text, such as registers
 
 
 class Layout(NamedTuple):
@@ -30,12 +31,12 @@ class Layout(NamedTuple):
         spare = sequence - self.tokens - max(self.before, 0) - max(self.after, 0)
         if spare < 0 or (spare and ANY not in (self.before, self.after)):
             return None
-        text = spare if self.most_text == ANY else min(spare, self.most_text)
+        text = spare if self.most_text == ANY else min(spare, self.most_text + _OWN_TOKENS)
         return text if self.before == ANY else self.before, text if self.after == ANY else self.after
 
     def text_in_keys(self, queries: int, keys: int) -> tuple[int, int]:
         """Further keys are text that has no queries, unless they are too many for that, as in a KV cache."""
-        is_cache = self.most_text != ANY and keys - self.tokens > self.most_text
+        is_cache = self.most_text != ANY and keys - queries > self.most_text
         return self.text_in(queries if is_cache else keys) or (0, 0)
 
     def undo_interleaving(self, sequence: int, ranks: int, device: torch.device) -> Tensor | None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,15 +89,12 @@ def _piece(queries: int, keys: int, layout: Layout, settings: Settings, *positio
 
 
 def _cut_segments(call: AttentionCall, layout: Layout, settings: Settings) -> list[Piece]:
-    ends: Any = call.segments
-    q_ends, k_ends = ends
+    q_ends, k_ends = call.segments or ((), ())
     if isinstance(q_ends, Tensor) and isinstance(k_ends, Tensor):
         q_ends, k_ends = torch.stack([q_ends, k_ends]).tolist()
     # Queries after the last sample see no keys.
-    q_spans, k_spans = (
-        itertools.pairwise([0, *q_ends, call.query.shape[2]]),
-        itertools.pairwise([0, *k_ends, k_ends[-1]]),
-    )
+    q_spans = itertools.pairwise([0, *q_ends, call.query.shape[2]])
+    k_spans = itertools.pairwise([0, *k_ends, k_ends[-1]])
     spans = [(slice(*q), slice(*k)) for q, k in zip(q_spans, k_spans, strict=True) if q[1] > q[0]]
     return [_piece(q.stop - q.start, k.stop - k.start, layout, settings, q, k) for q, k in spans]
 
@@ -136,9 +133,8 @@ def _cut_padding(mask: Tensor, whole: Piece, layout: Layout, settings: Settings)
         real = Tokens(_geometry(count, before, after, layout, settings), real_first[sample, :count])
         piece = whole._replace(keys=real, blind=None if all_see else ~queries[sample, :, None])
         if whole.queries.geometry.tokens == geometry.tokens:  # the padded keys' own queries are padding too
-            piece = piece._replace(
-                queries=real, padding=real_first[sample, count:] if count < geometry.tokens else None
-            )
+            padding = real_first[sample, count:] if count < geometry.tokens else None
+            piece = piece._replace(queries=real, padding=padding)
         pieces.append(piece if len(facts) == 1 else piece._replace(samples=slice(sample, sample + 1)))
     return pieces
 

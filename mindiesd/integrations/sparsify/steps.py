@@ -46,10 +46,18 @@ class StepCounter:
         self.is_driven = True
         self.ticks += scheduler is self.scheduler
 
+    def expects(self, timestep: Tensor | None) -> bool:
+        """Tells whether the scheduler has been stepped, and the timestep may be the one that it has come to."""
+        entries, now = self.schedule[self.begin + self.index + self.ticks :], self._value(timestep)
+        return bool(self.ticks and entries) and (not self.scale or _alike(entries[0], self.scale * (now or 0)))
+
+    def _value(self, timestep: Tensor | None) -> float | None:
+        """Where tokens have timesteps of their own, those of a given image stand still at the clean end."""
+        return None if timestep is None else self.sign * float((self.sign * timestep.float()).max())
+
     def read(self, timestep: Tensor | None, size: Any) -> Step | None:
         """Returns a forward call's step, or None if the call belongs to another request."""
-        # Where tokens have timesteps of their own, those of a given image stand still at the clean end.
-        now = None if timestep is None else self.sign * float((self.sign * timestep.float()).max())
+        now = self._value(timestep)
         precision = torch.finfo(timestep.dtype).eps if timestep is not None and timestep.is_floating_point() else 0.0
         if not self.calls:
             self.first, advance = now, 0
@@ -69,10 +77,10 @@ class StepCounter:
         return Step(self.index // order, total)
 
     def _locate(self, timestep: float | None, precision: float) -> None:
-        self.schedule, self.scale, place = _running_schedule(self.scheduler), None, None
-        for scale in _SCALES if timestep is not None else ():
-            if place is None and (place := self._place(scale * (timestep or 0), precision)) is not None:
-                self.scale = scale
+        self.schedule = _running_schedule(self.scheduler)
+        places = [] if timestep is None else [(self._place(x * timestep, precision), x) for x in _SCALES]
+        # A first timestep of 1 may also be the schedule's last.
+        place, self.scale = min((x for x in places if x[0] is not None), default=(0, None))
         self.begin = min(getattr(self.scheduler, "begin_index", None) or place or 0, max(len(self.schedule) - 1, 0))
         if self.scale and self.schedule[0] < self.schedule[-1]:
             self.sign = -1

@@ -21,9 +21,8 @@ _NATIVE = "native"  # the only back end that is sure to call SDPA
 
 def _read(arguments: Arguments) -> Reading:
     given = {name: x for name, x in arguments.items() if name not in ("backend", "attention_kwargs", "parallel_config")}
-    given |= {name: arguments[name].transpose(1, 2) for name in PARAMETERS[:3]} | (
-        arguments.get("attention_kwargs") or {}
-    )
+    given |= {name: arguments[name].transpose(1, 2) for name in PARAMETERS[:3]}
+    given |= arguments.get("attention_kwargs") or {}
     mask, keys = given.get("attn_mask"), arguments["key"]
     if isinstance(mask, Tensor) and mask.shape == keys.shape[:2]:
         given["attn_mask"] = mask[:, None, None]

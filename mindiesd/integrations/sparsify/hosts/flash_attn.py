@@ -7,26 +7,18 @@ from typing import Any
 from ..call import AttentionCall
 from .host import Arguments, Host, Reading, heads_first, tokens_first_like, unsupported_option
 
+_OPERANDS = ("qkv", "q", "kv", "k", "v")
 _UNDERSTOOD = (
-    *("q", "k", "v", "kv", "qkv", "softmax_scale", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"),
+    *(*_OPERANDS, "softmax_scale", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_k"),
     *("max_seqlen", "max_seqlen_q", "max_seqlen_k", "deterministic", "num_splits", "pack_gqa", "sm_margin"),
 )
 
 
 def _read(arguments: Arguments) -> Reading:
-    if "qkv" in arguments:
-        q, k, v = arguments["qkv"].unbind(-3)
-    else:
-        q, (k, v) = (
-            arguments["q"],
-            arguments["kv"].unbind(-3) if "kv" in arguments else (arguments["k"], arguments["v"]),
-        )
+    given = [(name, arguments[name]) for name in _OPERANDS if name in arguments]
+    q, k, v = [x for name, y in given for x in (y.unbind(-3) if len(name) > 1 else [y])]
     offsets: Any = [arguments.get(f"cu_seqlens_{side}", arguments.get("cu_seqlens")) for side in "qk"]
-    longest = [arguments.get(f"max_seqlen_{side}", arguments.get("max_seqlen")) for side in "qk"]
-    is_whole = q.dim() == 4 or (
-        len(offsets[0]) == 2 and all(isinstance(x, int) for x in longest) and longest == [len(q), len(k)]
-    )
-    segments = None if is_whole else (offsets[0][1:], offsets[1][1:])
+    segments = None if q.dim() == 4 else (offsets[0][1:], offsets[1][1:])
     scale, problem = arguments.get("softmax_scale"), unsupported_option(arguments, _UNDERSTOOD)
     call = AttentionCall(heads_first(q), heads_first(k), heads_first(v), None, scale, segments, problem)
     return Reading(call, tokens_first_like(q))

@@ -10,13 +10,9 @@ from ..call import AttentionCall
 Arguments = dict[str, Any]  # by name, and only those that were given
 
 
-def _as_it_is(out: Tensor) -> Any:
-    return out
-
-
 class Reading(NamedTuple):
     call: AttentionCall
-    restore: Callable[[Tensor], Tensor] = _as_it_is  # from BNSD to the kernel's layout
+    restore: Callable[[Tensor], Tensor] = lambda out: out  # from BNSD to the kernel's layout
     others: int = 0  # further results, such as statistics for the kernel's own backward pass, which become None
 
 

@@ -36,9 +36,8 @@ class KernelCall(NamedTuple):
 
 def kernel_of(host: Host) -> Any:
     module, _, attribute = host.path.partition(":")
-    return functools.reduce(
-        lambda owner, name: getattr(owner, name, None), attribute.split("."), sys.modules.get(module)
-    )
+    names = attribute.split(".")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), names, sys.modules.get(module))
 
 
 @runs_while_tracing
@@ -48,7 +47,7 @@ def watch_kernels() -> None:
         kernel = kernel_of(host)
         if inspect.isfunction(kernel):
             divert(kernel, functools.partial(_on_call, host._replace(parameters=_positional_names(kernel))))
-        elif kernel is not None and not any(kernel is known for known, _ in _operators):
+        elif (host.parameters or hasattr(kernel, "overloads")) and not any(kernel is known for known, _ in _operators):
             overload = getattr(kernel, "default", None)
             names = host.parameters or tuple(x.name for x in schema_of(overload).arguments)
             _operators.extend((x, host._replace(parameters=names)) for x in (kernel, overload) if x is not None)

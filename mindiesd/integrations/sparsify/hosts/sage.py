@@ -3,16 +3,8 @@
 from ..call import AttentionCall
 from .host import Arguments, Host, Reading, heads_first, tokens_first_like, unsupported_option
 
-_UNDERSTOOD = (
-    *("q", "k", "v", "tensor_layout", "sm_scale"),
-    *(
-        "smooth_k",
-        "smooth_v",
-        "qk_quant_gran",
-        "pv_accum_dtype",
-        "quantization_backend",
-    ),  # these only choose the rounding
-)
+_ROUNDING = ("smooth_k", "smooth_v", "qk_quant_gran", "pv_accum_dtype", "quantization_backend")
+_UNDERSTOOD = ("q", "k", "v", "tensor_layout", "sm_scale", *_ROUNDING)
 
 
 def _read(arguments: Arguments) -> Reading:

@@ -23,10 +23,8 @@ def read(arguments: Arguments) -> Reading:
     mask = None if mask is None else mask[(None,) * (q.dim() - mask.dim())]
     if q.dim() == 4:
         return Reading(AttentionCall(q, k, v, mask, arguments.get("scale")))
-    call = AttentionCall(
-        q[:, None], k[:, None], v[:, None], mask if mask is None else mask[:, None], arguments.get("scale")
-    )
-    return Reading(call, lambda out: out[:, 0])
+    q, k, v, mask = q[:, None], k[:, None], v[:, None], None if mask is None else mask[:, None]
+    return Reading(AttentionCall(q, k, v, mask, arguments.get("scale")), lambda out: out[:, 0])
 
 
 HOSTS = [

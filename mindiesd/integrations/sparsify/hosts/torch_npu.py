@@ -27,11 +27,8 @@ def _restore(out: Tensor, layout: str, query: Tensor) -> Tensor:
 
 
 def _read(arguments: Arguments, heads: int, lengths: tuple[str, str], others: int) -> Reading:
-    query, layout, hidden = (
-        arguments["query"],
-        arguments.get("input_layout", "BSH").upper(),
-        arguments.get("atten_mask"),
-    )
+    query, hidden = arguments["query"], arguments.get("atten_mask")
+    layout = arguments.get("input_layout", "BSH").upper()
     if layout not in _LAYOUTS or query.dim() != len(layout[:4]):
         return Reading(AttentionCall(query, query, query, unsupported=f"the layout {layout}"))
     q, k, v = (_as_bnsd(arguments[name], layout, query.shape[-1] // heads) for name in ("query", "key", "value"))

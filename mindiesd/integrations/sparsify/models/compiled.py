@@ -108,9 +108,8 @@ def _attend(
     joined_text: int,
 ) -> Tensor:
     """The result is contiguous, with axes 1 and 2 exchanged if `swaps_axes`, and then has `shape`."""
-    out = _run(
-        tensors, (ints, floats, description, encoded, handle, frozen, joined_text), current_autograd_node() is None
-    )
+    rest = (ints, floats, description, encoded, handle, frozen, joined_text)
+    out = _run(tensors, rest, counts=current_autograd_node() is None)
     return (out.transpose(1, 2) if swaps_axes else out).contiguous()
 
 
@@ -162,9 +161,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 def _operator(function: Any, fake: Any) -> Any:
     # A CUDA graph would replay the first call's decisions. Torch 2.7 has no way to say so.
     options: Any = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
-    operator = torch.library.custom_op(f"mindiesd_models::{function.__name__[1:]}", mutates_args=(), **options)(
-        function
-    )
+    name = f"mindiesd_models::{function.__name__[1:]}"
+    operator = torch.library.custom_op(name, function, mutates_args=(), **options)
     operator.register_fake(fake)
     return operator
 

@@ -17,10 +17,10 @@ from ....utils import ModelExecError, ParametersInvalid
 from ..hosts.diffusers import context_parallelism, is_unmodified, ulysses_group, whole_sequence
 from ..layer import Context, Peers, SparseLayer
 from ..policy import Policy, Step
-from .families import NAMES_WITH_GRIDS, family_of, read_layout
+from .families import NAMES_WITH_GRIDS, UNKNOWN_FAMILY, family_of, read_layout
 from .finding import innermost, kind_of, likely_layers, matches, plainly_attends
 from .handles import HasHandle
-from .requests import Request, Requests
+from .requests import Requests
 from .text import image_and_text, patching_of, tensors_in, text_names
 from .thread import thread
 
@@ -73,14 +73,15 @@ class Denoiser(HasHandle):
         """`modules` are those that may call attention, by their names in the model."""
         super().__init__()
         self.name, self.model, self.modules, self.requests = name, model, modules, requests
-        self.settings, self.family, self.latest_step = requests.settings, family_of(model), Step()
+        self.settings, self.family, self.latest = requests.settings, family_of(model), Context()
         self.needs_grid, self.keeps_orders = self.settings.sparse_method().needs_grid, self.settings.keeps_orders
-        if self.needs_grid and self.family.gather is None:
+        if self.needs_grid and self.family.reader == "count":
             raise ParametersInvalid(
                 f"method {self.settings.method!r} needs the grid of the tokens, which is known for {NAMES_WITH_GRIDS}, "
                 f"but not for {type(model).__name__}: use 'clustered', or call register_family"
             )
-        self.patching, self.texts = patching_of(model), text_names(parameter_names(type(model)))
+        self.patching = patching_of(model)
+        self.texts = text_names(parameter_names(type(model)), self.family is not UNKNOWN_FAMILY)
         self.traced: Tensor | None = None  # the encoded call, while torch.compile traces the whole model
         for module in modules.values():
             context_parallelism(module)  # which refuses ring attention
@@ -141,13 +142,8 @@ class Denoiser(HasHandle):
     def begin(self, inputs: Inputs, entered: Module | None) -> ForwardCall:
         """`entered` is the module that was called, if not the model. Such calls are one until a module repeats."""
         call = self.requests.current().call
-        if (
-            entered is None
-            or call is None
-            or call.denoiser is not self
-            or entered in call.entered
-            or call.stated != thread.stated
-        ):
+        goes_on = call and call.denoiser is self and entered not in call.entered and call.stated == thread.stated
+        if entered is None or not goes_on:
             call = ForwardCall(self, self._context(inputs, entered is not None), stated=thread.stated)
         if not call.context.counts:
             return call
@@ -161,23 +157,21 @@ class Denoiser(HasHandle):
         reader, text = self.family.reader, self.family.text
         layout = None if is_direct else read_layout(reader, text, (inputs.sizes, tensors), self.needs_grid)
         if current_autograd_node() is not None:
-            return Context(self._repeated_step(), layout, counts=False)
+            return Context(self._repeated_step(), self.latest.layout if is_direct else layout, counts=False)
         can_read = all(map(_can_be_read, tensors_in([inputs.timestep, inputs.continued])))
         has_steps = can_read and not inputs.trains
-        request: Request = self.requests.begin_call(
-            inputs.timestep, tuple(inputs.shape), self.family.timesteps_rise, has_steps
-        )
-        step = self.latest_step = request.step or Step()
+        request = self.requests.begin_call(inputs.timestep, tuple(inputs.shape), self.family.timesteps_rise, has_steps)
+        self.latest = Context(step := request.step or Step(), layout)
         branch = request.orders[self.number].branch_for(step, inputs.continued) if can_read else None
         return Context(step, layout, branch, shares_masks=functools.cache(functools.partial(is_unmodified, self.model)))
 
     def _repeated_step(self) -> Step:
-        if thread.stated is None and self.requests.steps_matter and self.latest_step.number > 0:
+        if thread.stated is None and self.requests.steps_matter and self.latest.step.number > 0:
             raise ModelExecError(
                 "gradient checkpointing runs sparse attention again, which cannot tell the step that it belongs to: "
                 "checkpoint the blocks within the model's forward, or state the step within the checkpointed function"
             )
-        return thread.stated or self.latest_step
+        return thread.stated or self.latest.step
 
 
 def context_for(module: Module, context: Context) -> Context:

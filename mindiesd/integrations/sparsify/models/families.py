@@ -48,15 +48,16 @@ def _latents(arguments: Arguments, patch: Grid, frame_axis: int = 2) -> Gathered
     return [frames, x.shape[-2] // patch[1], x.shape[-1] // patch[2]], []
 
 
-def _latents_with_frames_first(arguments: Arguments, patch: Grid) -> Gathered:
-    return _latents(arguments, patch, frame_axis=1)
-
-
 def _stated_sizes(arguments: Arguments, patch: Grid) -> Gathered:
     sizes: list[Any] = [arguments.get(name) for name in ("num_frames", "height", "width")]
     if any(size is None for size in sizes):
         return [], []
     return [size // step for size, step in zip(sizes, patch, strict=True)], []
+
+
+def _smallest_image(arguments: Arguments, patch: Grid) -> Gathered:
+    """Text lies between the images, each of which attends to all that comes before it."""
+    return [min([math.prod(grid) for grid in arguments["img_shapes"][0]]), ANY], []
 
 
 def _image_shapes(arguments: Arguments, patch: Grid) -> Gathered:
@@ -73,7 +74,9 @@ def _image_ids(arguments: Arguments, patch: Grid) -> Gathered:
     if not isinstance(ids, Tensor) or not isinstance(image, Tensor) or not _has_rank(ids, 2, 3):
         return [], []
     ids = ids[0] if ids.dim() == 3 else ids
-    return ([], [ids[:, :3]]) if ids.shape[0] == image.shape[1] else ([], [])
+    # The references that fill FLUX.2's KV cache come first, and have no queries beside the text's.
+    start = arguments.get("num_ref_tokens", 0) if arguments.get("kv_cache_mode") == "extract" else 0
+    return ([], [ids[start:, :3]]) if ids.shape[0] == image.shape[1] else ([], [])
 
 
 def _layout_from_count(text: tuple[int, int], gathered: Gathered, needs_grid: bool) -> Layout:
@@ -146,12 +149,14 @@ _2D, _3D = "Transformer2DModel", "Transformer3DModel"
 _JOINT, _OWN = ("transformer_blocks.*.attn", "single_transformer_blocks.*.attn"), ("transformer_blocks.*.attn1",)
 _WAN = _named(_3D, "Wan WanVACE WanAnimate ChronoEdit SkyReelsV2"), ("vace_blocks.*.attn1", "blocks.*.attn1")
 _TEXT_FIRST = "AuraFlow Bria BriaFibo Chroma CogView3Plus CogView4 Flux3 Krea2 LongCatImage Lumina2 OvisImage"
+_TEXT_LAST = _named(_2D, "ErnieImage HiDreamImage HunyuanImage")
+_TEXT_LAST += _named(_3D, "HunyuanVideoFramepack JoyImageEdit JoyImageEditPlus MotifVideo PAN2")
 
 UNKNOWN_FAMILY = Family("unknown", "either", reader="count")
 _FAMILIES = [
     Family("Wan", "none", *_WAN, _latents),
     Family("HunyuanVideo", "after", _named(_3D, "HunyuanVideo HunyuanVideo15"), _JOINT, _latents),
-    Family("CogVideoX", "before", _named(_3D, "CogVideoX"), _OWN, _latents_with_frames_first),
+    Family("CogVideoX", "before", _named(_3D, "CogVideoX"), _OWN, lambda *given: _latents(*given, frame_axis=1)),
     Family("Mochi", "after", _named(_3D, "Mochi"), _OWN, _latents),
     Family("LTX", "none", _named(_3D, "LTXVideo LTX2Video"), _OWN, _stated_sizes),
     Family("MiniMax-H3", "none", _named(_3D, "MiniMaxH3"), _JOINT, _packed_positions, "positions", True),
@@ -160,18 +165,15 @@ _FAMILIES = [
     Family("FLUX", "before", (*_named(_2D, "Flux Flux2"), "FluxControlNetModel"), _JOINT, _image_ids, "ids"),
     Family("Qwen-Image", "before", (*_named(_2D, "QwenImage"), "QwenImageControlNetModel"), _JOINT, _image_shapes),
     Family("SD3", "after", _named(_2D, "SD3"), ("transformer_blocks.*.attn*",), _latents),
+    Family("Qwen-Image 2.1", "before", _named(_2D, "QwenImage21"), (), _smallest_image, "count"),
+    Family("GLM-Image", "before", _named(_2D, "GlmImage"), (), _latents),  # its KV cache comes before the text
     # The rule for unknown models would keep these models' text exact too. Knowing its side spares the other end.
     Family("text first", "before", _named(_2D, _TEXT_FIRST) + _named(_3D, "ConsisID EasyAnimate"), reader="count"),
-    Family(
-        "text last",
-        "after",
-        (*_named(_2D, "ErnieImage HiDreamImage HunyuanImage"), *_named(_3D, "MotifVideo PAN2"), "SD3ControlNetModel"),
-        reader="count",
-    ),
+    Family("text last", "after", (*_TEXT_LAST, "SD3ControlNetModel"), reader="count"),
     Family("text apart", "none", _named(_3D, "Helios"), reader="count"),
     UNKNOWN_FAMILY,
 ]
-NAMES_WITH_GRIDS = ", ".join(str(name) for family in _FAMILIES if family.gather for name in family.classes)
+NAMES_WITH_GRIDS = ", ".join(str(name) for family in _FAMILIES if family.reader != "count" for name in family.classes)
 
 
 def _family_named(name: str) -> Family:
@@ -215,10 +217,8 @@ def register_family(
             raise ParametersInvalid(f"grid must return (frames, height, width), got {sizes}")
         return sizes, []
 
-    name, patterns = (
-        f"{model_class.__module__}.{model_class.__qualname__}",
-        [layers] if isinstance(layers, str) else layers,
-    )
+    name = f"{model_class.__module__}.{model_class.__qualname__}"
+    patterns = [layers] if isinstance(layers, str) else layers
     family = Family(name, as_choice(text, "text", tuple(_SIDES)), (model_class,), tuple(patterns), reader="count")
     _FAMILIES.insert(0, dataclasses.replace(family, gather=gather, reader="grids") if grid else family)
 

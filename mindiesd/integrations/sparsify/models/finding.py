@@ -14,7 +14,10 @@ from ...._torch import plain_name, wraps_a_compiled_module
 
 # These name their attention modules as such. Any module of another origin might call a function that attends.
 _LIBRARIES = ("torch", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "torchao", "mindiesd")
-_ATTENTION_FUNCTIONS = {"scaled_dot_product_attention", "attention_forward", "dispatch_attention_fn"}
+_KERNEL = re.compile(
+    "scaled_dot_product_attention|attention_forward|dispatch_attention_fn"
+    "|flash_attn_.*func|sageattn.*|npu_fus.*attention.*"
+)
 # Unless they run under a function mode, these go to a fused kernel and never call SDPA.
 _FUSED = (torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer)
 
@@ -31,24 +34,15 @@ def _names_in_code(cls: Any) -> frozenset[str]:
     return frozenset(name for code in codes if code for name in code.co_names)
 
 
-def _names_used_by(module: Any) -> frozenset[str]:
-    return _names_in_code(module.__class__)
-
-
 def _has_processor(module: Module) -> bool:
     return hasattr(type(module), "set_processor") and hasattr(module, "processor")
-
-
-def _names_a_kernel(module: Module) -> bool:
-    return any(re.fullmatch("flash_attn_.*func|sageattn.*|npu_fus.*attention.*", x) for x in _names_used_by(module))
 
 
 def plainly_attends(module: Module) -> bool:
     return (
         _has_processor(module)
         or bool(re.search("attention|attn", type(module).__name__, re.IGNORECASE))
-        or _names_a_kernel(module)
-        or not _ATTENTION_FUNCTIONS.isdisjoint(_names_used_by(module))
+        or any(map(_KERNEL.fullmatch, _names_in_code(module.__class__)))
     )
 
 
@@ -64,7 +58,7 @@ def _may_attend(module: Module) -> bool:
     if type(module).__module__.partition(".")[0] in _LIBRARIES:
         return False
     # Watching a module slows every operation within it, so one that leaves attention to its children is spared.
-    functions = _names_used_by(module) - dict(module.named_children()).keys()
+    functions = _names_in_code(module.__class__) - dict(module.named_children()).keys()
     return not _holds_attention(module) or any(re.search("atten|attn|sdpa", name.lower()) for name in functions)
 
 
@@ -83,7 +77,7 @@ def kind_of(name: str, module: Module) -> str | None:
     """Returns "self", "cross" or "text" if the module says so, or its name, or that of the module that holds it."""
     if getattr(module, "is_cross_attention", None) is True:
         return "cross"
-    if re.search("(context|token|text)_(refiner|fusion)", name):
+    if re.search("(context|token|text)_(refiner|fusion)|txt_mode", name):
         return "text"
     *outer, own = name.lower().split(".")
     if re.search("self_?at|attn1", own) and "cross" not in own:

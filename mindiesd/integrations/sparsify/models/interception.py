@@ -32,22 +32,27 @@ class Sequences(NamedTuple):
 
     own: list[int]
     other: list[int]
+    unnamed: list[int]  # of those whose names tell nothing, which may also be modulation for each token
 
 
 def _lengths(x: Any) -> list[int]:
     if not isinstance(x, Tensor) or x.dim() < 2 or x.is_nested:
         return []
-    return [x.shape[-2], math.prod(x.shape[1:-1]), x.shape[0]]  # the batch may come second
+    # The batch may come second, or be packed.
+    return [x.shape[-2], math.prod(x.shape[1:-1]), x.shape[0], math.prod(x.shape[:-1])]
 
 
 def sequences_in(arguments: dict[str, Any], projects: bool) -> Sequences:
     """`projects` tells whether the module has weights of its own, so that its arguments are not yet Q, K and V."""
     given: list[Any] = [*arguments.values(), None, None, None]
     first, second, third = given[:3]
-    others = [arguments.get(name) for name in _CONTEXTS]
+    others, unnamed = [arguments.get(name) for name in _CONTEXTS], []
     if len(_lengths(second)) == len(_lengths(third)) > 0 and second.shape[:-1] == third.shape[:-1]:
         others += [second] if second is third or (projects and "key" in arguments) else []
-    return Sequences(_lengths(first), [length for x in others if x is not first for length in _lengths(x)])
+    elif _lengths(first):
+        rest = [x for name, x in arguments.items() if "cache" not in name and "past" not in name]
+        unnamed = [n for x in rest if _lengths(x) and x.dim() == first.dim() for n in _lengths(x)[:2]]
+    return Sequences(_lengths(first), [n for x in others if x is not first for n in _lengths(x)], unnamed)
 
 
 class LayerInterceptor(Interceptor):
@@ -56,14 +61,20 @@ class LayerInterceptor(Interceptor):
         self.watcher, self.sequences, self.seen = watcher, sequences, seen
 
     def given(self, query: Tensor, key: Tensor) -> Interceptor:
-        return LayerInterceptor(self.watcher, Sequences([], [] if query is key else [key.shape[0]]), self.seen)
+        return LayerInterceptor(self.watcher, Sequences([], [] if query is key else [key.shape[0]], []), self.seen)
+
+    def _joined_text(self, keys: int) -> int:
+        own, other, _ = self.sequences
+        return other[0] if own and other and keys == own[0] + other[0] else 0
 
     def _exclusion(self, call: AttentionCall) -> str | None:
         kind, obstacle = self.watcher.role.kind, call.obstacle()
         if obstacle is not None:
             return obstacle
         queries, keys = call.query.shape[2], call.key.shape[2]
-        is_other = any(keys == length for length in self.sequences.other) and not (kind == "self" and keys != queries)
+        _, other, unnamed = self.sequences
+        others = other if keys == queries else [] if kind == "self" else other + unnamed
+        is_other = any(keys == length for length in others) and (call.segments or not self._joined_text(keys))
         if kind == "cross" or is_other or (keys < queries and kind != "self"):
             return CROSS
         return "attention that is not over the image or video" if kind == "text" else None
@@ -75,8 +86,7 @@ class LayerInterceptor(Interceptor):
         if (reason := self._exclusion(reading.call)) is not None:
             shape, keys = ([0, 0], 0) if q.is_nested or min(q.dim(), k.dim()) < 2 else (list(q.shape), k.shape[-2])
             return self.count_dense(kernel.original(), shape, keys, reason)
-        own, other = self.sequences
-        joined_text = other[0] if own and other and k.shape[2] == own[0] + other[0] else 0
+        joined_text = self._joined_text(k.shape[2])
         if not is_tracing():
             return outside_the_compiler(_attend)(watcher.module, kernel, reading, joined_text)
         if not is_exporting():

@@ -34,6 +34,7 @@ class Request:
         self.step: Step | None = None  # of the latest forward call
         self.call: Any = None  # the latest ForwardCall, where no Python frame holds it
         self.sparse_calls = 0  # of all layers, before it began
+        self.is_foreign = False  # whether its scheduler has been stepped before the model was called
 
 
 class Requests:
@@ -42,6 +43,7 @@ class Requests:
         self.layers: list[SparseLayer] = []
         self.running: weakref.WeakKeyDictionary[threading.Thread, Request] = weakref.WeakKeyDictionary()
         self.scheduler = getattr(pipeline, "scheduler", None)
+        self.stepped: Request | None = None  # the one that the pipeline's own scheduler is running
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a model starts afresh, and learns of its scheduler when that is set up."""
@@ -67,6 +69,7 @@ class Requests:
     def close(self) -> None:
         _listening.discard(self)
         self.running.clear()
+        self.stepped = None
 
     def current(self) -> Request:
         return self.running.get(threading.current_thread()) or self.restart(self.scheduler)
@@ -75,12 +78,21 @@ class Requests:
         request = self.running[threading.current_thread()] = Request(scheduler)
         return request
 
+    def _resumed(self, timestep: Tensor | None) -> Request:
+        """A request may go on in another thread, or after another pipeline has run between its steps."""
+        own, stepped = self.current(), self.stepped
+        # Threads may share a scheduler that keeps no count, each for a request of its own.
+        is_free = own.is_foreign if own.scheduler is not self.scheduler else hasattr(own.scheduler, "step_index")
+        if stepped and stepped is not own and is_free and stepped.counter and stepped.counter.expects(timestep):
+            own = self.running[threading.current_thread()] = stepped
+        return own
+
     def begin_call(self, timestep: Tensor | None, size: Any, timesteps_rise: bool, has_steps: bool) -> Request:
         """Returns the request that a forward call belongs to, with that call's step."""
         if (scheduler := getattr(self.pipeline, "scheduler", None)) is not self.scheduler:
-            self.scheduler = scheduler
+            self.scheduler, self.stepped = scheduler, None
             self.restart(scheduler)
-        earlier = request = self.current()
+        earlier = request = self._resumed(timestep) if has_steps else self.current()
         if earlier.step is None:
             self.listen()
         step = thread.stated or Step()
@@ -101,11 +113,8 @@ class Requests:
         return request
 
     def _checked(self, step: Step, counter: StepCounter, has_timestep: bool) -> Step:
-        if (
-            has_timestep
-            or counter.is_driven
-            or (counter.scheduler is not None and counter.calls <= _MOST_CALLS_PER_STEP)
-        ):
+        may_be_stepped = counter.scheduler is not None and counter.calls <= _MOST_CALLS_PER_STEP
+        if has_timestep or counter.is_driven or may_be_stepped:
             return step
         if any(self.settings.dense_steps):
             self._complain("dense_steps needs to know the step, and the model was given no timestep", True)
@@ -131,11 +140,8 @@ class Requests:
         """
         if request.step is not None and self.warns and self._sparse_calls() == request.sparse_calls:
             number, total = request.step
-            if (
-                or_left or not request.step.is_among(*self.settings.dense_steps)
-                if total == UNKNOWN
-                else number == total - 1
-            ):
+            is_late = or_left or not request.step.is_among(*self.settings.dense_steps)
+            if is_late if total == UNKNOWN else number == total - 1:
                 self.warn()
 
     def warn(self) -> None:
@@ -154,15 +160,18 @@ def _on_set_up(function: Any, original: Callable[..., Any], scheduler: Any, /, *
     for requests in () if torch.compiler.is_dynamo_compiling() else list(_listening):
         requests.warn_if_over(requests.current(), or_left=True)
         requests.restart(scheduler)
+        requests.stepped = None if scheduler is requests.scheduler else requests.stepped
     return original(scheduler, *args, **kwargs)
 
 
 def _on_step(function: Any, original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling() and type(scheduler).step is function:  # and not through super()
-        for request in [requests.current() for requests in list(_listening)]:
-            request.call = None
+        for requests in list(_listening):
+            request = requests.current()
+            request.call, request.is_foreign = None, request.counter is None
             if request.counter is not None:
                 request.counter.tick(scheduler)
+                requests.stepped = request if scheduler is requests.scheduler else requests.stepped
             if request.step is not None and request.step.number == request.step.total - 1:
                 request.orders.clear()
     return original(scheduler, *args, **kwargs)

@@ -10,11 +10,11 @@ from ..layout import Grid
 
 _TEXT = re.compile(r"(?!.*(mask|_ids))(.*(encoder|context|text|txt|cap|prompt|embeds|cond|feats).*|y)|input_ids")
 _PATCH_NAMES = ("patch_size", "latent_patch_size", "all_patch_size")
-_OWN_TOKENS = 512  # that a model may add, such as registers
 
 
-def text_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in names if _TEXT.fullmatch(name))
+def text_names(names: tuple[str, ...], has_text: bool) -> tuple[str, ...]:
+    """In a model that is known to have text, and names none, anything after the latents may be text."""
+    return tuple(name for name in names if _TEXT.fullmatch(name)) or (names[1:] if has_text else ())
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -41,8 +41,8 @@ def _count_tokens(x: Tensor, is_one_sample: bool, patch: Grid, channels: int) ->
     shape = [1, *x.shape] if is_one_sample and x.dim() in (2, 4) else [*x.shape]
     if len(shape) == 3:
         return max(shape[0], shape[1])  # the batch may come second
-    if len(shape) > 5:
-        return 0
+    if len(shape) > 5:  # each sample has several images or patches
+        return shape[1] * _count_tokens(x[:, 0], False, patch, channels)
     frames = 1 if len(shape) == 4 else shape[1] if shape[2] == channels else shape[2]
     return math.prod([max(1, size // step) for size, step in zip((frames, *shape[-2:]), patch, strict=True)])
 
@@ -58,5 +58,5 @@ def image_and_text(arguments: dict[str, Any], texts: tuple[str, ...], patch: Gri
         is_list = not isinstance(value, Tensor)
         latents = [x for x in tensors_in(value) if x.is_floating_point() and x.dim() + is_list > 2]
         if lengths and latents and name not in texts:
-            return [min([_count_tokens(x, is_list, patch, channels) for x in latents]), 2 * sum(lengths) + _OWN_TOKENS]
+            return [min([_count_tokens(x, is_list, patch, channels) for x in latents]), 2 * sum(lengths)]
     return []
