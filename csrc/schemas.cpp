@@ -111,17 +111,20 @@ const Schema kSteps[] = {
      "Tensor? counts, Tensor key_means, Tensor value_means, Tensor bias, Tensor? slope, SymInt block, int group, "
      "float scale) -> Tensor[]"},
     // metric.py
-    {"score_metric", "(Tensor judges, Tensor members, float mean_weight) -> Tensor"},
+    {"score_metric", "(Tensor x, Tensor members, float mean_weight) -> Tensor"},
+    // features.py
+    {"token_features", "(Tensor x, Tensor? query, Tensor members, Tensor metric) -> Tensor"},
     // clusters.py
-    {"cluster_tokens", "(Tensor x, Tensor members, Tensor metric, SymInt block, int group) -> Tensor"},
+    {"cluster_tokens", "(Tensor features, Tensor members, SymInt block, int group) -> Tensor"},
     // summaries.py
     {"summarise_groups",
      "(Tensor key, Tensor value, Tensor metric, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, "
      "Tensor, Tensor, Tensor, Tensor)"},
     // harmful_blocks.py
-    {"harmful_blocks",
-     "(Tensor query, Tensor key_means, Tensor bias, Tensor variance, SymInt free_rows, SymInt free_columns, SymInt "
-     "block, int group, float scale, SymInt keep) -> Tensor"},
+    {"block_harm",
+     "(Tensor query_means, Tensor key_means, Tensor bias, Tensor harm, SymInt rows, SymInt columns, SymInt[] "
+     "groups_per_block, float scale) -> Tensor"},
+    {"harmful_blocks", "(Tensor harm, SymInt keep, SymInt rows, SymInt columns) -> Tensor"},
     // windows.py
     {"window_order",
      "(SymInt tokens, SymInt[] starts, SymInt[] frames, SymInt[] heights, SymInt[] widths, SymInt block, "

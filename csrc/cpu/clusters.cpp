@@ -1,5 +1,4 @@
 // Orders tokens by halving them again and again. mindiesd/sparse/clustered/clusters.py defines the operator.
-#include <ATen/Parallel.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -58,29 +57,24 @@ void partition(int32_t* tokens, std::vector<float>& places, int64_t left) {
   }
 }
 
-at::Tensor cluster_tokens(const at::Tensor& given, const at::Tensor& members, const at::Tensor& given_metric,
-                          int64_t block, int64_t group) {
-  check_clustered(given, given_metric, block, group);
-  const int64_t samples = given.size(0), heads = given.size(1), dim = given.size(3), count = members.numel();
+at::Tensor cluster_tokens(const at::Tensor& given, const at::Tensor& members, int64_t block, int64_t group) {
+  check_clustered(given, block, group);
+  check_between(given.size(3), "the number of features", kFeatures, kFeatures);
+  const int64_t samples = given.size(0), heads = given.size(1), count = members.numel();
   CHECK_ARGUMENT(members.dim() == 1 && members.ge(0).logical_and(members.lt(given.size(2))).all().item<bool>(),
-                 "members must list tokens of x");
+                 "members must list tokens of the features");
 
-  const at::Tensor x = with_contiguous_rows(given), metric = given_metric.contiguous();
+  const at::Tensor features = with_contiguous_rows(given);
   const at::Tensor order = at::empty({samples, heads, count}, at::kInt).copy_(members);
   int32_t* const orders = order.data_ptr<int32_t>();
-  const ClusterKernel& kernel = current_instruction_set().kernels->clusters[kernel_index(x.scalar_type())];
-  const int64_t scratch_bytes = sizeof(float) * kSampleTokens * kMaxHeadDim;
-  const at::Tensor scratch = byte_buffer(at::get_num_threads() * scratch_bytes);
-  uint8_t* const scratch_data = scratch.data_ptr<uint8_t>();
+  const ClusterKernel& kernel = current_instruction_set().kernels->clusters[kernel_index(features.scalar_type())];
   for (const std::vector<Cut>& cuts : plan_cuts(count, block, group)) {
-    share_out(samples * heads * cuts.size(), [&](int64_t worker, int64_t task) {
+    share_out(samples * heads * cuts.size(), [&](int64_t, int64_t task) {
       const int64_t head = task / cuts.size();
       const Cut& cut = cuts[task % cuts.size()];
       int32_t* const tokens = orders + head * count + cut.start;
       std::vector<float> places(cut.stop - cut.start);
-      kernel.project(rows_from(x, head / heads, head % heads, 0), dim, tokens, places.size(),
-                     metric.const_data_ptr<float>() + head * dim * dim, scratch_data + worker * scratch_bytes,
-                     places.data());
+      kernel.project(rows_from(features, head / heads, head % heads, 0), tokens, places.size(), places.data());
       partition(tokens, places, cut.middle - cut.start);
     });
   }

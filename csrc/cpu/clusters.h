@@ -6,16 +6,13 @@
 
 namespace mindiesd::cpu {
 
-inline void check_clustered(const at::Tensor& x, const at::Tensor& metric, int64_t block, int64_t group) {
+inline void check_clustered(const at::Tensor& x, int64_t block, int64_t group) {
   check_activation(x, "the tokens");
   CHECK_ARGUMENT(x.dim() == 4, "the tokens must have 4 dimensions, got shape ", x.sizes());
   check_between(x.size(3), "the head size", 1, kMaxHeadDim);
   check_between(x.size(2), "the number of tokens", 0, kMaxSampleTokens);
   check_between(block, "block", 1, kMaxSampleTokens);
   check_between(group, "group", 1, kMaxGroup);
-  CHECK_ARGUMENT(
-      metric.scalar_type() == at::kFloat && metric.sizes().equals({x.size(0), x.size(1), x.size(3), x.size(3)}),
-      "metric must hold a float32 square of the head size for each head, got shape ", metric.sizes());
 }
 
 }  // namespace mindiesd::cpu

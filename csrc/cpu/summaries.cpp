@@ -17,22 +17,25 @@ constexpr int64_t kGroupsPerTask = 64;
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> summarise_groups(
     const at::Tensor& given_key, const at::Tensor& given_value, const at::Tensor& given_metric, int64_t free_keys,
     int64_t block, int64_t group, double scale) {
-  check_clustered(given_key, given_metric, block, group);
+  check_clustered(given_key, block, group);
   check_alike(given_value, "value", given_key, "key");
   CHECK_ARGUMENT(given_value.sizes() == given_key.sizes(), "value must have key's shape, got ", given_value.sizes());
   const at::Tensor key = with_contiguous_rows(given_key), value = with_contiguous_rows(given_value);
   const int64_t samples = key.size(0), heads = key.size(1), tokens = key.size(2), dim = key.size(3),
                 width = padded_dim(dim);
+  CHECK_ARGUMENT(given_metric.scalar_type() == at::kFloat && given_metric.sizes().equals({samples, heads, dim, dim}),
+                 "metric must hold a float32 square of the head size for each head, got shape ", given_metric.sizes());
   check_between(free_keys, "free_keys", 1, tokens);
   const int64_t per_block = ceil_div(block, group),
                 groups = tokens / block * per_block + ceil_div(tokens % block, group);
   const int64_t tasks_per_head = ceil_div(groups, kGroupsPerTask);
 
+  const at::Tensor folded = given_metric.triu().add_(given_metric.tril(-1).mT());  // the same quadratic form
   const at::Tensor metric =
-      at::constant_pad_nd(given_metric, {0, width - dim, 0, width - dim}).clone(at::MemoryFormat::Contiguous);
+      at::constant_pad_nd(folded, {0, width - dim, 0, width - dim}).clone(at::MemoryFormat::Contiguous);
   const auto means = [&] { return at::empty({samples, heads, groups, dim}, key.options()); };
   const auto numbers = [&] { return at::empty({samples, heads, groups}, at::kFloat); };
-  const at::Tensor key_means = means(), value_means = means(), bias = numbers(), variance = numbers();
+  const at::Tensor key_means = means(), value_means = means(), bias = numbers(), harm = numbers();
   const at::Tensor shares = at::zeros({samples, heads, tasks_per_head, width, width}, at::kFloat);
   const int64_t scratch_bytes = sizeof(float) * 2 * kMaxGroup * kMaxHeadDim;
   const at::Tensor scratch = byte_buffer(at::get_num_threads() * scratch_bytes);
@@ -58,14 +61,14 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> summarise
                         .key_mean = rows_from(key_means, sample, head, g).data,
                         .value_mean = rows_from(value_means, sample, head, g).data,
                         .bias = floats(bias, g),
-                        .variance = floats(variance, g),
+                        .harm = floats(harm, g),
                         .covariance = floats(shares, part)},
                        scratch_data + worker * scratch_bytes);
     }
   });
   const at::Tensor slope = at::zeros({samples, heads, dim, dim}, at::kFloat);
   for (const at::Tensor& share : shares.narrow(3, 0, dim).narrow(4, 0, dim).unbind(2)) slope.add_(share);
-  return {key_means, value_means, bias, variance, slope.mul_(scale / free_keys)};
+  return {key_means, value_means, bias, harm, slope.mul_(scale / free_keys)};
 }
 
 }  // namespace

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from .._native.loader import native
 from .means import count_groups, group_sizes
 from .tables import count_blocks, pieces
 
@@ -19,7 +20,19 @@ def by_heads(function: Callable[..., Sequence[Tensor]], *tensors: Tensor, parts:
     for sample in range(batch):
         for part in pieces(heads, heads if tensors[0].is_cpu else parts):
             results.append(function(*(x[sample, part] for x in tensors)))
-    return [torch.cat(each).unflatten(0, (batch, -1)) for each in zip(*results, strict=True)]
+    joined = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    return [x.contiguous().unflatten(0, (batch, -1)) for x in joined]
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """Of the steps' products. Float16 lacks the range for them, and some CPUs the instructions for bfloat16."""
+    is_fast = not x.is_cpu or native.facts.instruction_set() in ("amx", "avx512_bf16")
+    return x.dtype if x.dtype == torch.bfloat16 and is_fast else torch.float32
+
+
+def parts_for(x: Tensor) -> int:
+    """For `by_heads`, so that copies in the working dtype take no more memory than `x` does."""
+    return 1 if working_dtype(x) == x.dtype else 2
 
 
 def group_members(tokens: int, block: int, group: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -32,5 +45,6 @@ def group_members(tokens: int, block: int, group: int, device: torch.device) -> 
 
 
 def grouped(x: Tensor, positions: Tensor) -> Tensor:
-    """Float32 `[..., groups, width, size]`."""
-    return x.index_select(-2, positions.flatten()).float().unflatten(-2, positions.shape)
+    """`[..., groups, width, size]`, which is a view if no group is short."""
+    members = x if positions.numel() == x.shape[-2] else x.index_select(-2, positions.flatten())
+    return members.unflatten(-2, positions.shape)

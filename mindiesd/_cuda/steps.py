@@ -9,12 +9,11 @@ from .._attention import reorder as plain_order
 from .._attention.means import Means, empty_pools
 from .._attention.tables import Blocking, BlockTables, count_blocks, pieces
 from .._torch import without_autocast
-from ..sparse.clustered import clusters as plain_clusters
 from ..sparse.clustered import summaries as plain_summaries
 from ..sparse.rainfusion import selection as plain_selection
 
 _PAIRS_PER_PIECE = 2**18
-_MOST_CHANNELS = 128  # the clustering kernels hold a square of the head size on the chip
+_MOST_CHANNELS = 128  # the summaries' kernel holds a square of the head size on the chip
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
@@ -82,11 +81,10 @@ def means_backward(*arguments: Any) -> list[Tensor]:
         return differentiate_means(grad_out, grad_lse, out, lse, query, kept, Means(*means), block, group, scale)
 
 
-def cluster_tokens(x: Tensor, *arguments: Any) -> Tensor:
+def cluster_tokens(*arguments: Any) -> Tensor:
     from .kernels import clusters
 
-    with without_autocast():
-        return (clusters if x.shape[3] <= _MOST_CHANNELS else plain_clusters).cluster_tokens(x, *arguments)
+    return clusters.cluster_tokens(*arguments)
 
 
 def summarise_groups(key: Tensor, *arguments: Any) -> tuple[Tensor, ...]:

@@ -23,10 +23,10 @@ _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
 def _means_of(x: Tensor, size: int) -> Tensor:
-    """Of stretches of tokens. The last may be short."""
+    """Of stretches of tokens. The last may be short. They have the dtype of `x`, or float32."""
     count, common = x.shape[2] // size, math.gcd(x.shape[2], size)
     if x.shape[2] % size and common >= 8:  # CANN would copy the slices below, so first reduce what needs none
-        return _means_of(x.unflatten(2, (-1, common)).mean(3).float(), size // common).to(x.dtype)
+        return _means_of(x.unflatten(2, (-1, common)).mean(3).float(), size // common)
     means = x[:, :, : count * size].unflatten(2, (count, size)).mean(3)
     return torch.cat([means, x[:, :, count * size :].mean(2, keepdim=True)], 2) if x.shape[2] % size else means
 
@@ -40,15 +40,16 @@ def pool_groups(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Ten
     if block % group:
         return plain_means.pool_groups(key, value, block, group)
     (batch, heads, tokens, _), per_block = key.shape, block // group
-    count, key_means = tokens // group, _means_of(key, group)
+    count, (key_means, value_means) = tokens // group, (_means_of(x, group).to(x.dtype) for x in (key, value))
     # The spread comes from distances, because squared norms in half precision would cancel to nothing.
     whole = key[:, :, : count * group].unflatten(2, (count, group)) - key_means[:, :, :count, None]
-    norms = [torch.linalg.vector_norm(whole, dim=4).view(batch, heads, count * group)]
+    wide = torch.float32 if key.dtype == torch.float16 else None  # or the norms would overflow
+    norms = [torch.linalg.vector_norm(whole, dim=4, dtype=wide).view(batch, heads, count * group)]
     if tokens % group:
-        norms.append(torch.linalg.vector_norm(key[:, :, count * group :] - key_means[:, :, count:], dim=3))
+        norms.append(torch.linalg.vector_norm(key[:, :, count * group :] - key_means[:, :, count:], dim=3, dtype=wide))
     squares = sums_of(torch.cat(norms, 2).float().square()[..., None], block)
     spread = squares / sums_of(group_sizes(tokens, block, key.device, group)[:, None], per_block)
-    return key_means.contiguous(), _means_of(value, group).contiguous(), spread[..., 0].contiguous()
+    return key_means.contiguous(), value_means.contiguous(), spread[..., 0].contiguous()
 
 
 class Stretch(NamedTuple):

@@ -54,6 +54,7 @@ def sparse_attention(
     *,
     protect_first_frame: bool = True,
     compensate: bool = False,
+    _ranks: tuple[Any, int] = (None, 1),  # from ulysses_attention: the Problem's group and key_copies
     **kwargs: Any,
 ) -> Tensor:
     """Attention that computes only some pairs of query blocks and key blocks exactly.
@@ -85,8 +86,8 @@ def sparse_attention(
         keep_recent: No effect, because only causal `ada_bsa` would read it.
         cdf_threshold: `ada_bsa` only. Each row keeps its heaviest blocks up to this share of its weight, from 0 to 1.
         sparsity: The share of the pairs of blocks to drop, from 0 to 1. RainFusion drops it from each row, and
-            clustered attention from each head as a whole. Every row keeps at least one block. For `ada_bsa` it is a
-            cap on what `cdf_threshold` keeps.
+            clustered attention from all the heads of a sample together. Every row keeps at least one block. For
+            `ada_bsa` it is a cap on what `cdf_threshold` keeps.
         precision: `"bf16"` means no rounding, whatever the dtype. `"fp8"` and the more accurate `"mix"` round the
             operands to 8 bits. Only `"fp8"` on an Ascend 950 gains speed, and the NPU refuses `"mix"`.
         protect_first_frame: RainFusion only. Keep each clip's first frame dense. Turn it off for a single image.
@@ -148,7 +149,7 @@ def sparse_attention(
         needs_grid=method.needs_grid,
     )
     problem = Problem(
-        queries, keys, as_share(sparsity, "sparsity"), scale, precision, as_int(inner_precise, "inner_precise")
+        queries, keys, as_share(sparsity, "sparsity"), scale, precision, as_int(inner_precise, "inner_precise"), *_ranks
     )
     if q.numel() == 0 or queries.video_tokens == 0 or keys.video_tokens == 0:
         return dense_attention(q, k, v, scale=scale).transpose(token_axis, 2).contiguous()

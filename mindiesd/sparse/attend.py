@@ -6,7 +6,6 @@ from torch import Tensor
 
 from .._attention.attend import attend
 from .._attention.attend_8bit import attend_8bit
-from .._attention.geometry import MAX_TOKENS
 from .._attention.tables import BlockTables
 from ..utils import ParametersInvalid
 from .method import Method, Order, Problem, Selection
@@ -22,12 +21,12 @@ class SparseResult(NamedTuple):
     order: Order
 
 
-def _check_limits(q: Tensor, k: Tensor, problem: Problem) -> None:
+def _check_limits(q: Tensor, k: Tensor, method: Method, problem: Problem) -> None:
     rows, columns = problem.queries.blocks, problem.keys.blocks
     for what, found, most in (
         ("the head size", q.shape[3], MAX_HEAD_SIZE),
-        ("the number of queries", q.shape[2], MAX_TOKENS),
-        ("the number of keys", k.shape[2], MAX_TOKENS),
+        ("the number of queries", q.shape[2], method.max_tokens),
+        ("the number of keys", k.shape[2], method.max_tokens),
         ("the number of elements in q", q.numel(), MAX_ELEMENTS),
         ("the number of elements in k", k.numel(), MAX_ELEMENTS),
         ("the number of key blocks", columns, MAX_BLOCKS),
@@ -38,11 +37,11 @@ def _check_limits(q: Tensor, k: Tensor, problem: Problem) -> None:
         ),
     ):
         if isinstance(found, int) and found > most:  # a guard would make torch.export refuse an unbounded axis
-            raise ParametersInvalid(f"{what} may be at most {most} for sparse attention, got {found}")
+            raise ParametersInvalid(f"{what} may be at most {most} for this method of sparse attention, got {found}")
 
 
 def find_order(q: Tensor, k: Tensor, method: Method, problem: Problem) -> Order:
-    _check_limits(q, k, problem)
+    _check_limits(q, k, method, problem)
     return method.order(q, k, problem)
 
 
@@ -50,7 +49,7 @@ def select_blocks(
     q: Tensor, k: Tensor, v: Tensor, method: Method, problem: Problem, order: Order | None = None
 ) -> tuple[Order, Selection]:
     """Does everything before the attention kernel. It finds an order unless it is given one."""
-    _check_limits(q, k, problem)
+    _check_limits(q, k, method, problem)
     order = method.order(q, k, problem) if order is None else order
     return order, method.select(q, k, v, order, problem)
 

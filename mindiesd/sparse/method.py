@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from .._attention.geometry import Geometry
+from .._attention.geometry import MAX_TOKENS, Geometry
 from .._attention.means import Means
 from .._attention.reorder import TokenOrder
 from .._attention.tables import BlockTables
@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     precision: str = "bf16"  # which means no rounding, or one of the 8-bit PRECISIONS
     inner_precise: int = 0
     group: Any = None  # the process group over which Ulysses has spread this layer's heads
+    key_copies: int = 1  # how often Ulysses has repeated each key head, to have one for each rank
 
 
 class Order(NamedTuple):
@@ -48,6 +49,7 @@ class Method(ABC):
 
     needs_grid: ClassVar[bool] = False
     moves_tokens: ClassVar[bool] = True
+    max_tokens: ClassVar[int] = MAX_TOKENS
     order_lifetime: ClassVar[int] = 1  # the denoising steps for which a sparse layer keeps an order
 
     @abstractmethod

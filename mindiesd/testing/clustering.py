@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,48 +11,59 @@ from .record import Arguments, Draw
 from .step import Step
 
 
-def score_metric(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+def _samples(x: Tensor, members: Tensor) -> Tensor:
     size = min(len(members), 1021)
-    samples = judges.flatten(0, 1)[:, [members[int((i + 0.5) * len(members) / size)].item() for i in range(size)]]
+    samples = x.flatten(0, 1)[:, [members[int((i + 0.5) * len(members) / size)].item() for i in range(size)]]
     lengths = samples.norm(dim=2, keepdim=True)
     longest = 4 * lengths.minimum(4 * lengths.mean(1, keepdim=True)).mean(1, keepdim=True)
-    samples = torch.where(lengths > longest, samples * longest / lengths, samples)
-    metrics = [x.T.cov(correction=0) + mean_weight * x.mean(0).outer(x.mean(0)) for x in samples]
-    return torch.stack(metrics).unflatten(0, judges.shape[:2])
+    return torch.where(lengths > longest, samples * longest / lengths, samples)
 
 
-def _cut(x: Tensor, metric: Tensor, tokens: list[int], left: int) -> list[int]:
+def score_metric(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    metrics = [own.T.cov(correction=0) + mean_weight * own.mean(0).outer(own.mean(0)) for own in _samples(x, members)]
+    return torch.stack(metrics).unflatten(0, x.shape[:2])
+
+
+def cosines(x: Tensor, query: Tensor, members: Tensor, metric: Tensor) -> Tensor:
+    """Between all pairs of tokens. The features give these if the tokens span no more directions than they have."""
+    k, q = (own - _samples(own, members).mean(1).view(*x.shape[:2], 1, -1) for own in (x, query))
+    of_keys, of_queries = (score_metric(own, members, 0) for own in (x, query))
+    products = k @ metric @ k.mT / (metric * of_keys).sum((2, 3), keepdim=True)
+    products += 0.4 * q @ of_keys @ q.mT / (of_keys * of_queries).sum((2, 3), keepdim=True)
+    lengths = products.diagonal(dim1=2, dim2=3).sqrt()
+    return products / lengths[..., None] / lengths[..., None, :]
+
+
+def _cut(x: Tensor, tokens: list[int], left: int) -> list[int]:
     size = min(len(tokens), 256)
     sample = x[[tokens[(2 * i + 1) * len(tokens) // (2 * size)] for i in range(size)]]
     sample = sample - sample.mean(0)
     direction = sample[sample.norm(dim=1).argmax()]
-    for _ in range(6):
-        direction = metric @ sample[sample @ direction > 0].sum(0)
+    for _ in range(4):
+        direction = sample[sample @ direction > 0].sum(0)
     places = dict(zip(tokens, (x[tokens] @ direction).tolist(), strict=True))
     low = set(sorted(tokens, key=places.__getitem__)[:left])
     return sorted(tokens, key=lambda token: token not in low)
 
 
-def _halved(x: Tensor, metric: Tensor, tokens: list[int], unit: int, units: int) -> list[int]:
+def _halved(x: Tensor, tokens: list[int], unit: int, units: int) -> list[int]:
     tokens, parts = list(tokens), 2
     while parts < 2 * units:
         for part in range(0, parts, 2):
             start, middle, stop = (min(len(tokens), (part + i) * units // parts * unit) for i in range(3))
             if start < middle < stop:
-                tokens[start:stop] = _cut(x, metric, tokens[start:stop], middle - start)
+                tokens[start:stop] = _cut(x, tokens[start:stop], middle - start)
         parts *= 2
     return tokens
 
 
-def cluster_tokens(x: Tensor, members: Tensor, metric: Tensor, block: int, group: int) -> Tensor:
+def cluster_tokens(features: Tensor, members: Tensor, block: int, group: int) -> Tensor:
     orders, count = [], len(members)
-    for own, own_metric in zip(x.flatten(0, 1), metric.flatten(0, 1), strict=True):
-        coarse = _halved(own, own_metric, members.tolist(), block, math.ceil(count / block))
+    for own in features.flatten(0, 1):
+        coarse = _halved(own, members.tolist(), block, math.ceil(count / block))
         blocks = (coarse[start : start + block] for start in range(0, count, block))
-        orders.append(
-            [t for b in blocks for t in _halved(own, own_metric, b, group, math.ceil(min(block, count) / group))]
-        )
-    return torch.tensor(orders).unflatten(0, x.shape[:2])
+        orders.append([t for b in blocks for t in _halved(own, b, group, math.ceil(min(block, count) / group))])
+    return torch.tensor(orders).unflatten(0, features.shape[:2])
 
 
 def groups_of(tokens: int, block: int, group: int) -> list[Tensor]:
@@ -68,45 +80,37 @@ def summarise_groups(
             k, v = key[sample, head, members], value[sample, head, members]
             variance = ((k - k.mean(0)) @ metric[sample, head] * (k - k.mean(0))).sum(1).mean() * scale**2
             root, free = (1 + variance / 4).sqrt(), members < free_keys
-            rows.append((k.mean(0), v.mean(0), math.log(len(members)) + 3 * (root - 1), variance))
+            harm = variance**1.25 * ((v - v.mean(0))[free].square().sum() / len(members)).sqrt()
+            rows.append((k.mean(0), v.mean(0), math.log(len(members)) + 3 * (root - 1), harm.detach()))
             slope = slope + (k - k.mean(0))[free].T @ (v - v.mean(0))[free] * scale / (root * free_keys)
         results.append((*map(torch.stack, zip(*rows, strict=True)), slope))
     return tuple(torch.stack(each).unflatten(0, (batch, heads)) for each in zip(*results, strict=True))
 
 
-def harmful_blocks(
-    query: Tensor,
-    key_means: Tensor,
-    bias: Tensor,
-    variance: Tensor,
-    free_rows: int,
-    free_columns: int,
-    block: int,
-    group: int,
-    scale: float,
-    keep: int,
-) -> Tensor:
-    per_block = math.ceil(block / group)
-    means = torch.stack([query[:, :, members].mean(2) for members in groups_of(query.shape[2], block, group)], 2)
-    harm = (means @ key_means.mT * scale + bias[:, :, None]).softmax(3) * variance[:, :, None]
-    for axis in (2, 3):
-        harm = torch.stack([part.amax(axis) for part in harm.split(per_block, axis)], axis)
-    mask, free = torch.ones(harm.shape, dtype=torch.bool), harm[:, :, :free_rows, :free_columns]
-    free = free.masked_fill(free == free.amax(3, keepdim=True), torch.inf)
-    mask[:, :, :free_rows, :free_columns] = (free.flatten(2).argsort(descending=True).argsort() < keep).view(free.shape)
-    return mask
+def _block_harm(query_means: Tensor, key_means: Tensor, bias: Tensor, harm: Tensor, **a: Any) -> Tensor:
+    key_means, bias, harm = (x.repeat_interleave(2, 1) for x in (key_means, bias, harm))
+    found = (query_means @ key_means.mT * a["scale"] + bias[:, :, None]).softmax(3) * harm[:, :, None]
+    for axis, per_block in zip((2, 3), a["groups_per_block"], strict=True):
+        found = torch.stack([part.amax(axis) for part in found.split(per_block, axis)], axis)
+    found = found[:, :, : a["rows"], : a["columns"]].log()
+    return found.masked_fill(found == found.amax(3, keepdim=True), 10)
+
+
+def _harmful_blocks(harm: Tensor, keep: int, rows: int, columns: int) -> Tensor:
+    kept = (harm.flatten(1).argsort(descending=True, stable=True).argsort() < keep).view(harm.shape)
+    return torch.nn.functional.pad(kept, (0, columns - harm.shape[3], 0, rows - harm.shape[2]), value=True)
 
 
 _SIZES = {"block": 40, "group": 16}
 
 
+def _feature_sample(draw: Draw) -> Arguments:
+    root, (x, query) = draw(2, 2, 6, 20, dtype=torch.float32), draw(2, 2, 90, 2, 6).transpose(2, 3)
+    return {"x": x + 1, "query": query * 5, "members": torch.arange(7, 90), "metric": root @ root.mT}
+
+
 def _cluster_sample(draw: Draw) -> Arguments:
-    root = draw(1, 2, 20, 20, dtype=torch.float32)
-    return {
-        "x": draw(1, 310, 2, 20).transpose(1, 2),
-        "members": torch.arange(7, 310),
-        "metric": root @ root.mT,
-    } | _SIZES
+    return {"features": draw(1, 310, 2, 32).transpose(1, 2) / 8, "members": torch.arange(7, 310)} | _SIZES
 
 
 def _summary_sample(draw: Draw) -> Arguments:
@@ -116,25 +120,36 @@ def _summary_sample(draw: Draw) -> Arguments:
 
 
 def _harm_sample(draw: Draw) -> Arguments:
-    bias, variance = draw(2, 2, 2, 17, dtype=torch.float32)
-    groups = {"key_means": draw(2, 2, 17, 20), "bias": bias, "variance": variance.square()}
-    return (
-        {"query": draw(2, 2, 170, 20)} | groups | {"free_rows": 4, "free_columns": 5, "scale": 0.7, "keep": 7} | _SIZES
-    )
+    bias, harm = draw(2, 2, 2, 17, dtype=torch.float32)
+    groups = {"key_means": draw(2, 2, 17, 20), "bias": bias, "harm": harm.square()}
+    sizes = {"rows": 4, "columns": 5, "groups_per_block": [2, 3], "scale": 0.7}
+    return {"query_means": draw(2, 4, 7, 20, dtype=torch.float32)} | groups | sizes
 
 
 CLUSTERING = (
     Step(
         "score_metric",
         lambda d: {
-            "judges": (d(2, 4, 1100, 8) + 1) * (1 + 99 * (torch.arange(1100) % 500 == 20))[:, None],
+            "x": (d(2, 4, 1100, 8) + 1) * (1 + 99 * (torch.arange(1100) % 500 == 20))[:, None],
             "members": torch.arange(9, 1100),
             "mean_weight": 0.4,
         },
         score_metric,
         is_differentiable=True,
     ),
+    Step(
+        "token_features",
+        _feature_sample,
+        cosines,
+        read=lambda found, _: found.float() @ found.float().mT,
+        coarsest=torch.bfloat16,  # the Newton-Schulz steps stop at about its precision
+    ),
     Step("cluster_tokens", _cluster_sample, cluster_tokens),
     Step("summarise_groups", _summary_sample, summarise_groups, is_differentiable=True),
-    Step("harmful_blocks", _harm_sample, harmful_blocks),
+    Step("block_harm", _harm_sample, _block_harm, read=lambda found, _: found.clamp(max=10)),
+    Step(
+        "harmful_blocks",
+        lambda d: {"harm": d(2, 3, 4, 5, dtype=torch.float32).round(), "keep": 23, "rows": 5, "columns": 7},
+        _harmful_blocks,
+    ),
 )

@@ -84,8 +84,8 @@ class TestInterpreted:
 
     @pytest.mark.parametrize("value", [0.0, torch.nan])
     def test_tokens_that_tie_keep_their_order(self, value):
-        x, members = torch.full((1, 1, 150, 8), value), torch.arange(150)
-        assert torch.equal(cuda_steps.cluster_tokens(x, members, torch.eye(8)[None, None], 100, 32)[0, 0], members)
+        x, members = torch.full((1, 1, 150, 32), value), torch.arange(150)
+        assert torch.equal(cuda_steps.cluster_tokens(x, members, 100, 32)[0, 0], members)
 
     @pytest.mark.parametrize("block", [128, 100])
     def test_bad_entries(self, block):

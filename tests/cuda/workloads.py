@@ -58,7 +58,7 @@ def selection(dtype, size, block):
 
 def clustering(dtype, size, block):
     x, metric = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size)
-    steps.cluster_tokens(x, torch.arange(TOKENS), metric, 1024, 1024)
+    steps.cluster_tokens(x.new_zeros(1, 2, TOKENS, 32), torch.arange(TOKENS), 1024, 1024)
     steps.summarise_groups(x, x, metric, TOKENS, block, GROUP, 1.0)
 
 

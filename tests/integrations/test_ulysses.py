@@ -56,7 +56,7 @@ def test_options(ranks, options, shape):
     ranks.run(cases.matches_one_process, options, shape)
 
 
-@pytest.mark.parametrize("shape", [{"kv_heads": 1}, {"keys": 200}], ids=str)
+@pytest.mark.parametrize("shape", [{}, {"kv_heads": 1}, {"heads": 6, "kv_heads": 3, "keys": 200}], ids=str)
 def test_clustered_attention(pools, shape):
     options = {"sparse_type": "clustered", "sparsity": 0.7, "txt_len": 5, "block_size": 16}
     pools[2].run(cases.matches_one_process, options, shape)

@@ -59,6 +59,8 @@ def masks():
     padding = torch.arange(TOKENS) < torch.tensor([TOKENS, 100]).view(2, 1, 1, 1)
     for mask in (padding, padding[1, 0, 0], torch.randn(4, TOKENS, TOKENS)):
         matches_one_process({"attn_mask": mask}, {})
+        with pytest.raises(mindiesd.ParametersInvalid, match="checksum of attn_mask"):
+            ulysses_attention(*shards(operands()), attn_mask=mask.roll(dist.get_rank(), -1))
 
 
 def subgroups():

@@ -7,6 +7,9 @@ import pytest
 import torch
 
 from mindiesd import attention_forward, attention_forward_varlen, ops, sparse_attention
+from mindiesd._attention.geometry import Clip, Geometry
+from mindiesd._attention.reorder import TokenOrder
+from mindiesd.sparse import Clustered, Order, Problem, attend_sparsely
 
 from .. import cann
 from ..helpers import ROOT
@@ -14,6 +17,7 @@ from ..helpers import ROOT
 pytestmark = [pytest.mark.npu, pytest.mark.stand_in]
 WAN_GRID = (21, 45, 80)
 WAN = (1, math.prod(WAN_GRID), 40, 128)
+PROBLEM = Problem(*[Geometry(WAN[1], 128, (Clip(0, *WAN_GRID),))] * 2, sparsity=0.8, scale=128**-0.5)
 TENSOR_BYTES = 2 * math.prod(WAN)
 
 
@@ -28,6 +32,12 @@ def empty(*shape, dtype=torch.bfloat16):
 def sparse(**settings):
     shared = {"input_layout": "BSND", "sparsity": 0.8, "latent_shape_q": WAN_GRID}
     return lambda q, k, v: sparse_attention(q, k, v, **shared | settings)
+
+
+def with_a_kept_order(*operands):
+    positions = empty(1, WAN[2], WAN[1], dtype=torch.int64)
+    order = Order(*[TokenOrder(positions, positions, empty(PROBLEM.keys.blocks, dtype=torch.bool))] * 2)
+    attend_sparsely(*(x.transpose(1, 2) for x in operands), Clustered(), PROBLEM, order, tokens_first=True)
 
 
 def packed(q, k, v):
@@ -56,7 +66,8 @@ BUDGETS = {
     "A packed batch of 21 segments": (packed, 1, 4.3),
     "`rf_v2`": (sparse(sparse_type="rf_v2"), 230, 18.5),
     "`rf_v2` with `compensate`": (sparse(sparse_type="rf_v2", compensate=True), 230, 37),
-    "`clustered`": (sparse(sparse_type="clustered"), 3950, 255),
+    "`clustered`": (sparse(sparse_type="clustered"), 850, 103),
+    "`clustered`, with a kept order": (with_a_kept_order, 220, 54.2),
     "`ada_bsa`": (sparse(sparse_type="ada_bsa"), 1100, 80),
     "`rf_v2`, forward and backward": (trained(sparse(sparse_type="rf_v2")), 280, 43),
     "`clustered`, forward and backward": (trained(sparse(sparse_type="clustered")), 5000, 500),
@@ -68,7 +79,8 @@ def wan_ledgers():
     ledgers = {}
     with counting(only=True):
         operands = [empty(*WAN) for _ in range(3)]
-        sparse(sparse_type="rf_v2")(*operands)  # a geometry's first call also builds its token order
+        for method in ("rf_v2", "clustered"):  # a geometry's first call also builds its constants
+            sparse(sparse_type=method)(*operands)
         for name, (call, *_) in BUDGETS.items():
             with counting(only=True) as ledgers[name]:
                 call(*operands)

@@ -162,10 +162,11 @@ def test_half_precision_clusters_a_long_sequence_as_tightly_as_float32(dtype):
     draw, tokens = Draw(torch.float32), LONG_SEQUENCE + 70
     centres = draw(1, 2, 100, 8)[:, :, draw(tokens).argsort() % 100]
     x, members = (300 * centres + 30 * draw(1, 2, tokens, 8) + 2000).to(dtype), torch.arange(6, tokens)
-    metric = 1e4 * torch.eye(8).expand(1, 2, -1, -1)
+    metric, steps = 1e4 * torch.eye(8).expand(1, 2, -1, -1), torch.ops.mindiesd_internal
 
     def spread(device):
-        order = torch.ops.mindiesd_internal.cluster_tokens(*(t.to(device) for t in (x, members, metric)), 128, 32).cpu()
+        features = steps.token_features(x.to(device), None, members.to(device), metric.to(device))
+        order = steps.cluster_tokens(features, members.to(device), 128, 32).cpu()
         assert (order.sort().values == members).all()
         return x.float().take_along_dim(order[..., None], 2).unflatten(2, (-1, 32)).var(3).mean()
 

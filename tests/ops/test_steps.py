@@ -25,7 +25,7 @@ def check_step(step, device, dtype, call=None):
     given = on_device(arguments, device)
     results = (call or find_operator(f"mindiesd_internal::{step.name}"))(**given)
     results = [given[name] for name in step.writes] or as_tuple(step.read(results, given))
-    for result, exact in zip(results, as_tuple(step.reference(**in_float64(arguments))), strict=False):
+    for result, exact in zip(results, as_tuple(step.reference(**in_float64(arguments))), strict=True):
         tolerance = (
             max(2 * torch.finfo(step.coarsest or dtype).eps, 1e-5) * exact.abs().max().item()
             if exact.is_floating_point()

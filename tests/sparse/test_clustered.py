@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mindiesd import ParametersInvalid, sparse_attention
 from mindiesd._attention.geometry import Clip, Geometry
-from mindiesd.sparse import Clustered, Problem, select_blocks
+from mindiesd.sparse import Clustered, Problem, attend_sparsely, select_blocks
 from mindiesd.sparse.clustered import clusters
 from mindiesd.testing import clustering
 from mindiesd.testing.accuracy import assert_accurate
@@ -60,13 +60,13 @@ def plain_formula(problem, q_order, k_order, kept):
 
     def attend(q, k, v):
         dtype, shared, wide = q.dtype, q.shape[1] // k.shape[1], torch.promote_types(q.dtype, torch.float32)
-        k, v = k.repeat_interleave(shared, 1), v.repeat_interleave(shared, 1)
         q, k, v = (
             x.to(wide).take_along_dim(order[..., None], 2) for x, order in ((q, q_order), (k, k_order), (v, k_order))
         )
         moment = clustering.score_metric(q, torch.arange(problem.queries.video_tokens), 1.0)
+        moment = moment.unflatten(1, (-1, shared)).mean(2)
         summaries = clustering.summarise_groups(k, v, moment, problem.keys.video_tokens, block, 32, scale)
-        keys, values, bias, _, slope = summaries
+        k, v, keys, values, bias, _, slope = (x.repeat_interleave(shared, 1) for x in (k, v, *summaries))
         keys, values, slope = (x.to(dtype).to(wide) for x in (keys, values, slope))
         rows = kept[:, :, torch.arange(q.shape[2]) // block]
         of_groups = [members[0].item() // block for members in clustering.groups_of(k.shape[2], block, 32)]
@@ -120,13 +120,25 @@ def test_gradients_with_small_blocks():
 
 
 @settings(max_examples=10)
-@given(tokens=st.integers(1, 700), block=st.sampled_from([5, 48, 128, 1000]), size=st.sampled_from([3, 17]))
-def test_the_plain_order_and_the_cpus_equal_the_reference(tokens, block, size):
-    x, members = operands(1, tokens, torch.float32, size)[1][:1], torch.arange(tokens)
-    metric = (torch.eye(size) + 0.1).expand(1, 2, -1, -1)
-    expected = clustering.cluster_tokens(x.double(), members, metric.double(), block, 32)
-    assert torch.equal(torch.ops.mindiesd_internal.cluster_tokens(x, members, metric, block, 32), expected)
-    assert torch.equal(clusters.cluster_tokens(x, members, metric, block, 32), expected)
+@given(tokens=st.integers(1, 700), block=st.sampled_from([5, 48, 128, 1000]))
+def test_the_plain_order_and_the_cpus_equal_the_reference(tokens, block):
+    x, members = operands(1, tokens, torch.float32, 32)[1][:1], torch.arange(tokens)
+    expected = clustering.cluster_tokens(x.double(), members, block, 32)
+    assert torch.equal(torch.ops.mindiesd_internal.cluster_tokens(x, members, block, 32), expected)
+    assert torch.equal(clusters.cluster_tokens(x, members, block, 32), expected)
+
+
+@pytest.mark.parametrize("units", [(1, 1), (1e4, 1e-4)], ids=str)
+def test_the_features_keep_the_directions_that_move_the_scores(units):
+    """The keys vary most where no query looks, and the queries' second moment is singular."""
+    generator = torch.Generator().manual_seed(0)
+    k, q = torch.randn(2, 1, 1, 500, 64, generator=generator)
+    rotation, channels = torch.linalg.qr(torch.randn(64, 64, generator=generator)).Q, torch.arange(64)
+    k = (k * torch.where(channels < 50, 0.7**channels, 3) + 5) @ rotation * units[0]
+    q, members = (q * (channels < 50)) @ rotation * units[1], torch.arange(500)
+    metric = clustering.score_metric(q, members, 0.4)
+    features = torch.ops.mindiesd_internal.token_features(k, q, members, metric)
+    assert error(features @ features.mT, clustering.cosines(k.double(), q.double(), members, metric.double())) < 0.05
 
 
 @pytest.mark.parametrize("name", ["text", "spans"])
@@ -135,7 +147,7 @@ def test_the_budget_is_met_and_text_stays_exact(name, device):
     q, k, v = operands(*tokens)
     problem, q_order, _, kept = selection_of(*(x.to(device) for x in (q, k, v)), options)
     video, free = problem.keys.video_tokens, problem.keys.video_tokens // 128
-    assert kept[:, :, :free, :free].sum((2, 3)).unique().tolist() == [math.ceil(0.3 * free**2)]
+    assert kept[:, :, :free, :free].sum((1, 2, 3)).tolist() == [math.ceil(0.3 * q.shape[1] * free**2)] * len(q)
     assert kept[:, :, :free, :free].any(3).all() and kept[:, :, free:].all() and kept[..., free:].all()
     text = problem.keys.context_of(torch.arange(tokens[0]))
     assert (q_order[..., video:] == text).all()
@@ -170,8 +182,44 @@ def test_a_sample_is_independent_of_its_batch_and_a_call_repeats(device):
     out = clustered(q, k, v)
     assert torch.equal(clustered(q, k, v), out)
     assert torch.equal(clustered(q[1:], k[1:], v[1:]), out[1:])
-    if device == "cpu":
-        assert torch.equal(clustered(q[:, 3:], k[:, 1:], v[:, 1:]), out[:, 3:])
+
+
+@pytest.mark.parametrize("operand", [1, 2], ids=["keys", "values"])
+@pytest.mark.parametrize("value", [1.0, torch.nan])
+def test_a_head_that_gains_nothing_from_blocks_leaves_them_to_the_others(operand, value):
+    qkv = [x[:1, :2] for x in operands(640, 640)]
+    qkv[operand][:, 0] = value
+    assert selection_of(*qkv, {}, sparsity=0.5)[3].sum((2, 3)).tolist() == [[5, 20]]
+
+
+def test_a_kept_order_serves_other_tensors():
+    q, k, v = operands(600, 600, torch.float32)
+    problem = selection_of(q, k, v, {"txt_len": 9})[0]
+    order = Clustered().order(q.flip(2), torch.full_like(k, torch.nan), problem)
+    result = attend_sparsely(q, k, v, Clustered(), problem, order)
+    plain = plain_formula(problem, order.queries.source, order.keys.source, result.tables.blocks)
+    assert error(result.out, plain(q.double(), k.double(), v.double())) < 1e-5
+
+
+def test_queries_that_look_up_other_tokens_share_blocks():
+    """Their own keys say nothing of what they attend to, as in a head that follows motion."""
+    generator = torch.Generator().manual_seed(0)
+    centres, noise = torch.randn(8, 32, generator=generator), torch.randn(2, 1, 1, 2048, 32, generator=generator)
+    k, v = centres[torch.randperm(2048, generator=generator) % 8] + 0.3 * noise[0], noise[1]
+    q, repeated = k.roll(256, 2), k.roll(256, 2).expand(-1, 2, -1, -1)  # heads that share keys order by them alone
+    errors = [error(clustered(x, k, v, 0.8, block_size=32), dense(x, k, v)) for x in (q, repeated)]
+    assert errors[0] < 0.5 * errors[1]
+
+
+def test_shared_keys_are_not_copied_for_each_query_head():
+    q, k = (torch.randn(1, heads, 2048, 64) for heads in (8, 1))
+    assert peak_bytes(lambda: clustered(q, k, k, 0.9)) - q.nbytes < 2 * q.nbytes
+
+
+def test_too_many_tokens_are_refused_before_anything_is_copied():
+    q, k = (torch.zeros(1).expand(1, heads, 2**23 + 1, 128) for heads in (8, 1))
+    with pytest.raises(ParametersInvalid, match="at most 8388608"):
+        clustered(q, k, k, block_size=1024)
 
 
 @pytest.mark.parametrize("value", [0.0, 1.0, 60000.0])

@@ -60,7 +60,7 @@ def test_the_order_is_computed_once_and_is_safe_from_its_callers(device, monkeyp
     first = order_of(200, (8, 3, 8, 8), device=torch.device(device))
     expected = first.source.tolist()
     first.source.zero_()
-    monkeypatch.delattr(windows, "_compute")
+    monkeypatch.delattr(windows._orders, "build")
     assert order_of(200, (8, 3, 8, 8), device=torch.device(device)).source.tolist() == expected
 
 

@@ -7,14 +7,7 @@
 namespace mindiesd::cpu {
 namespace {
 
-// A token in float32. Lanes past the head size are zero.
-using TokenVector = Vec[kMaxHeadDim / kLanes];
-
-template <typename T>
-MINDIESD_INLINE Vec load_part(const T* row, int vec, int dim) {
-  if (vec * kLanes >= dim) return Vec{};
-  return (vec + 1) * kLanes <= dim ? load(row + vec * kLanes) : load_first(row + vec * kLanes, dim - vec * kLanes);
-}
+constexpr int kFeatureVecs = kFeatures / kLanes;
 
 // Lane i gets the sum of the lanes of vector i.
 template <uint32_t kStep = 1>
@@ -29,96 +22,87 @@ MINDIESD_INLINE Vec sum_each(Vec* vectors) {
   return vectors[0];
 }
 
-// out[i] = row(i) . direction. It takes kLanes rows at a time, which hides the latency and shares the sums over lanes.
-template <typename Row>
-MINDIESD_INLINE void dot_rows(Row row, int64_t count, const Vec* direction, int dim, float* out) {
+// Calls `use(first, sums)` with the sums over the lanes of `terms(first + i)`, for kLanes rows at a time, which hides
+// the latency and shares the work. The last row fills the spare lanes.
+template <typename Terms, typename Use>
+MINDIESD_INLINE void sum_rows(int64_t count, Terms terms, Use use) {
   for (int64_t first = 0; first < count; first += kLanes) {
-    const int present = count - first < kLanes ? count - first : kLanes;
-    decltype(row(0)) rows[kLanes];
-    for (int i = 0; i < kLanes; ++i) rows[i] = row(first + smaller(i, present - 1));
-    Vec sums[kLanes] = {};
-    for (int v = 0; v < dim / kLanes; ++v) {
+    Vec sums[kLanes];
 #pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) sums[i] += load(rows[i] + v * kLanes) * direction[v];
-    }
-    Vec total = sum_each(sums);
-    for (int d = dim - dim % kLanes; d < dim; ++d) {
-      float column[kLanes];
-      for (int i = 0; i < kLanes; ++i) column[i] = load_first(rows[i] + d, 1)[0];
-      total += load(column) * direction[d / kLanes][d % kLanes];
-    }
-    present == kLanes ? store(out + first, total) : store_first(out + first, total, present);
+    for (int i = 0; i < kLanes; ++i) sums[i] = terms(first + i < count ? first + i : count - 1);
+    use(first, sum_each(sums));
   }
 }
 
-// Evenly spaced tokens of a set, less their mean.
-class TokenSample {
- public:
+// One token's features in float32, in the order in which they load fastest.
+struct Point {
+  Vec parts[kFeatureVecs];
+
   template <typename T>
-  TokenSample(const T* x, int64_t stride, int dim, const int32_t* tokens, int64_t count, void* scratch)
-      : rows_(static_cast<Vec*>(scratch)),
-        size_(count < kSampleTokens ? count : kSampleTokens),
-        vecs_(round_up(dim, kAtOnce * kLanes) / kLanes) {
-    TokenVector sum = {};
-    for (int i = 0; i < size_; ++i) {
-      const T* row = x + tokens[size_ == count ? i : (2 * i + 1) * count / (2 * kSampleTokens)] * stride;
-      for (int v = 0; v < vecs_; ++v) sum[v] += rows_[i * vecs_ + v] = load_part(row, v, dim);
-    }
-    for (int v = 0; v < vecs_; ++v) sum[v] /= static_cast<float>(size_);
-    for (int i = 0; i < size_; ++i) {
-      for (int v = 0; v < vecs_; ++v) rows_[i * vecs_ + v] -= sum[v];
-    }
+  static MINDIESD_INLINE Point of(const T* row) {
+    Point point;
+    for (int v = 0; v < kFeatureVecs; ++v) point.parts[v] = load_in_any_order(row, v);
+    return point;
   }
 
-  const Vec* farthest() const {
-    int best = 0;
-    float greatest = 0;
-    for (int i = 0; i < size_; ++i) {
-      Vec squares{};
-      for (int v = 0; v < vecs_; ++v) squares += rows_[i * vecs_ + v] * rows_[i * vecs_ + v];
-      if (const float distance = sum_lanes(squares); distance > greatest) best = i, greatest = distance;
-    }
-    return rows_ + best * vecs_;
+  MINDIESD_INLINE void add(const Point& other, float factor) {
+    for (int v = 0; v < kFeatureVecs; ++v) parts[v] += other.parts[v] * factor;
   }
 
-  // Of the tokens on the direction's positive side. It points from the other side's mean to theirs.
-  void sum_one_side(const Vec* direction, Vec* sum) const {
-    float places[kSampleTokens];
-    dot_rows([&](int64_t i) { return reinterpret_cast<const float*>(rows_ + i * vecs_); }, size_, direction,
-             vecs_ * kLanes, places);
-    const Vec* chosen[kSampleTokens];
-    int count = 0;
-    for (int i = 0; i < size_; ++i) {
-      chosen[count] = rows_ + i * vecs_;
-      count += places[i] > 0;
-    }
-    for (int v = 0; v < vecs_; v += kAtOnce) {
-      Vec sums[kAtOnce] = {};
-      for (int i = 0; i < count; ++i) {
-        for (int j = 0; j < kAtOnce; ++j) sums[j] += chosen[i][v + j];
-      }
-      for (int j = 0; j < kAtOnce; ++j) sum[v + j] = sums[j];
-    }
+  MINDIESD_INLINE Vec times(const Point& other) const {
+    Vec sum = parts[0] * other.parts[0];
+    for (int v = 1; v < kFeatureVecs; ++v) sum += parts[v] * other.parts[v];
+    return sum;
   }
-
- private:
-  static constexpr int kAtOnce = 4;  // vectors summed in registers; the rows are padded to a multiple
-
-  Vec* const rows_;
-  const int size_, vecs_;
 };
 
-// 2-means on a sample, with distances measured by `metric`, a dense square of the head size.
-template <typename T>
-void project(Rows x, int dim, const int32_t* tokens, int64_t count, const float* metric, void* scratch, float* out) {
-  const T* data = static_cast<const T*>(x.data);
-  const TokenSample sample(data, x.stride, dim, tokens, count, scratch);
-  TokenVector direction = {}, sum;
-  for (int step = 0; step < kRefinements; ++step) {
-    sample.sum_one_side(step == 0 ? sample.farthest() : direction, sum);
-    dot_rows([&](int64_t d) { return metric + d * dim; }, dim, sum, dim, reinterpret_cast<float*>(direction));
+// Four sums at once hide the latency of an addition.
+MINDIESD_INLINE Point weighted_sum(const Point* points, const float* weights, int count) {
+  Point sums[4] = {};
+  for (int first = 0; first < count; first += 4) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) {
+      if (first + i < count) sums[i].add(points[first + i], weights[first + i]);
+    }
   }
-  dot_rows([&](int64_t i) { return data + tokens[i] * x.stride; }, count, direction, dim, out);
+  for (int i = 1; i < 4; ++i) sums[0].add(sums[i], 1);
+  return sums[0];
+}
+
+// 2-means on evenly spaced tokens, from the one that is farthest from their mean.
+template <typename T>
+void project(Rows features, const int32_t* tokens, int64_t count, float* out) {
+  const auto point = [&](int64_t i) {
+    return Point::of(static_cast<const T*>(features.data) + tokens[i] * features.stride);
+  };
+  const int size = count < kSampleTokens ? count : kSampleTokens;
+  Point sample[kSampleTokens], total{};
+  for (int i = 0; i < size; ++i) {
+    sample[i] = point(size == count ? i : (2 * i + 1) * count / (2 * kSampleTokens));
+    total.add(sample[i], 1);
+  }
+  for (int i = 0; i < size; ++i) sample[i].add(total, -1.0f / size);
+
+  float numbers[kSampleTokens];
+  sum_rows(
+      size, [&](int64_t i) { return sample[i].times(sample[i]); },
+      [&](int64_t first, Vec squares) { store(numbers + first, squares); });
+  int farthest = 0;
+  for (int i = 1; i < size; ++i) farthest = numbers[i] > numbers[farthest] ? i : farthest;
+
+  Point direction = sample[farthest];
+  for (int step = 0; step < kRefinements; ++step) {
+    // The sum of one side points from the other side's mean to its own.
+    sum_rows(
+        size, [&](int64_t i) { return sample[i].times(direction); },
+        [&](int64_t first, Vec places) { store(numbers + first, places > 0 ? splat(1) : Vec{}); });
+    direction = weighted_sum(sample, numbers, size);
+  }
+  sum_rows(
+      count, [&](int64_t i) { return point(i).times(direction); },
+      [&](int64_t first, Vec places) {
+        first + kLanes <= count ? store(out + first, places) : store_first(out + first, places, count - first);
+      });
 }
 
 }  // namespace

@@ -98,28 +98,27 @@ struct BackwardKernel {
   void (*write_keys)(const KeyGradients& tile);
 };
 
-// The arithmetic of csrc/cpu/clusters.cpp, which cuts sets of tokens in two. `tokens` are numbers of rows of `x`.
-constexpr int kSampleTokens = 256, kRefinements = 6;
+// The arithmetic of csrc/cpu/clusters.cpp, which cuts sets of tokens in two. `tokens` are numbers of rows.
+constexpr int kFeatures = 32, kSampleTokens = 256, kRefinements = 4;
 
 // One group of keys, for csrc/cpu/summaries.cpp. The two squares have rows of padded_dim(dim) floats, and that many
 // rows.
 constexpr int kMaxGroup = 32;
-constexpr float kVarianceUnit = 4, kBiasGain = 3;  // as in mindiesd/sparse/clustered/summaries.py
+constexpr float kVarianceUnit = 4, kBiasGain = 3, kVariancePower = 1.25;  // as in sparse/clustered/summaries.py
 
 struct Group {
   Rows key, value;
   int keys, free_keys, dim;
-  const float* metric;
+  const float* metric;  // folded on to its upper triangle
   float scale;
   void *key_mean, *value_mean;
-  float *bias, *variance;
+  float *bias, *harm;
   float* covariance;  // receives the free keys' share
 };
 
 struct ClusterKernel {
-  // The scratch holds kSampleTokens * kMaxHeadDim floats, and is aligned to kBufferAlignment.
-  void (*project)(Rows x, int dim, const int32_t* tokens, int64_t count, const float* metric, void* scratch,
-                  float* out);
+  void (*project)(Rows features, const int32_t* tokens, int64_t count, float* out);
+  // The scratch holds 2 * kMaxGroup * kMaxHeadDim floats, and is aligned to kBufferAlignment.
   void (*summarise)(const Group& group, void* scratch);
 };
 

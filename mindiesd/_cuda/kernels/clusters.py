@@ -17,23 +17,19 @@ def _direction(
     view: tl.tuple,
     tokens: tl.tensor,
     count: tl.tensor,
-    metric: tl.tensor,
     DIM: tl.constexpr,
     SAMPLE: tl.constexpr,
-    TILE_D: tl.constexpr,
 ) -> tl.tensor:
     numbers, size = tl.arange(0, SAMPLE), tl.maximum(tl.minimum(count, SAMPLE), 1)
     real = numbers < count
     places = (2 * numbers + 1).to(tl.int64) * count // (2 * size)
-    sample = load_rows(view, tl.load(tokens + places, real, other=0), real, DIM, TILE_D).to(tl.float32)
+    sample = load_rows(view, tl.load(tokens + places, real, other=0), real, DIM, DIM).to(tl.float32)
     sample = tl.where(real[:, None], sample - (tl.sum(sample, 0) / size)[None, :], 0.0)
     farthest = tl.argmax(tl.sum(sample * sample, 1), 0)
     direction = tl.sum(tl.where((numbers == farthest)[:, None], sample, 0.0), 0)
-    channels = tl.arange(0, TILE_D)
     for _ in range(_REFINEMENTS):
         is_positive = tl.sum(sample * direction[None, :], 1) > 0
-        one_side = tl.sum(tl.where(is_positive[:, None], sample, 0.0), 0)
-        direction = tl.sum(load_rows((metric, DIM, 1), channels, channels < DIM, DIM, TILE_D) * one_side[:, None], 0)
+        direction = tl.sum(tl.where(is_positive[:, None], sample, 0.0), 0)
     return direction
 
 
@@ -50,7 +46,6 @@ def _count_below(ranks: tl.tensor, count: tl.tensor, limit: tl.tensor, CHUNK: tl
 @triton.jit(do_not_specialize=["heads", "members", "cuts", "span", "unit", "units", "parts"])
 def _halve(
     x: tl.tensor,
-    metric: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
     ranks: tl.tensor,
@@ -65,7 +60,6 @@ def _halve(
     DIM: tl.constexpr,
     SAMPLE: tl.constexpr,
     CHUNK: tl.constexpr,
-    TILE_D: tl.constexpr,
 ) -> None:
     head, part = (tl.program_id(0) // cuts).to(tl.int64), (tl.program_id(0) % cuts * 2).to(tl.int64)
     base, part = part // parts * span, part % parts
@@ -80,10 +74,10 @@ def _halve(
     )
     view = (head_of(x, x_strides, head // heads, head % heads), x_strides[2], x_strides[3])
 
-    direction = _direction(view, before, count, metric + head * DIM * DIM, DIM, SAMPLE, TILE_D)
+    direction = _direction(view, before, count, DIM, SAMPLE)
     for first in range(0, count, SAMPLE):
         rows = first + tl.arange(0, SAMPLE)
-        tokens = load_rows(view, tl.load(before + rows, rows < count, other=0), rows < count, DIM, TILE_D)
+        tokens = load_rows(view, tl.load(before + rows, rows < count, other=0), rows < count, DIM, DIM)
         places = tl.sum(tokens.to(tl.float32) * direction[None, :], 1)
         # As unsigned integers in the order of the floats. Both zeros, and all that is not finite, count as 0.
         bits = tl.where((places != 0) & (tl.abs(places) < float("inf")), places, 0.0).to(tl.int32, bitcast=True)
@@ -108,22 +102,21 @@ def _halve(
         placed += tl.sum(is_low.to(tl.int32))
 
 
-def cluster_tokens(x: Tensor, members: Tensor, metric: Tensor, block: int, group: int) -> Tensor:
-    (batch, heads, _, size), count, metric = x.shape, len(members), metric.contiguous()
+def cluster_tokens(x: Tensor, members: Tensor, block: int, group: int) -> Tensor:
+    (batch, heads, _, size), count = x.shape, len(members)
     before, after, ranks = (members.new_empty((batch, heads, count), dtype=torch.int32) for _ in range(3))
     before.copy_(members)
     for level in levels(count, block, group):
-        cuts, channels = triton.cdiv(count, level.span) * level.parts // 2, triton.next_power_of_2(size)
+        cuts = triton.cdiv(count, level.span) * level.parts // 2
         sample = min(SAMPLE_TOKENS, max(64, triton.next_power_of_2(level.longest)))
         launch(
             _halve,
             batch * heads * cuts,
-            *(x, metric, before, after, ranks, x.stride(), heads, count, cuts, *level),
+            *(x, before, after, ranks, x.stride(), heads, count, cuts, *level),
             DIM=size,
             SAMPLE=sample,
             CHUNK=4096 if level.longest > 1024 else sample,
-            TILE_D=channels,
-            num_warps=max(4, sample * channels // 4096),
+            num_warps=4,
         )
         before, after = after, before
     return before.long()

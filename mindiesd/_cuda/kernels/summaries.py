@@ -10,7 +10,7 @@ from .launch import fitting, launch
 from .tiles import head_of, load_rows
 
 _VARIANCE_UNIT, _BIAS_GAIN = tl.constexpr(summaries.VARIANCE_UNIT), tl.constexpr(summaries.BIAS_GAIN)
-_GROUPS_PER_PROGRAM = tl.constexpr(64)
+_VARIANCE_POWER, _GROUPS_PER_PROGRAM = tl.constexpr(summaries.VARIANCE_POWER), tl.constexpr(64)
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def _summarise(
     key_means: tl.tensor,
     value_means: tl.tensor,
     bias: tl.tensor,
-    variances: tl.tensor,
+    harm: tl.tensor,
     covariances: tl.tensor,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
@@ -64,11 +64,10 @@ def _summarise(
         variance = tl.sum(tl.dot(k, moment, input_precision=PRECISION) * k) / size
         variance = tl.where(variance < 0, 0.0, variance)
         root = tl.sqrt(1 + variance / _VARIANCE_UNIT)
-        tl.store(variances + target, variance)
+        v = tl.where((start + rows < free_keys)[:, None], v, 0.0)
+        tl.store(harm + target, tl.exp2(_VARIANCE_POWER * tl.log2(variance)) * tl.sqrt(tl.sum(v * v) / size))
         tl.store(bias + target, tl.log(size.to(tl.float32)) + _BIAS_GAIN * (root - 1))
-        covariance = tl.dot(
-            k.T, tl.where((start + rows < free_keys)[:, None], v / root, 0.0), covariance, input_precision=PRECISION
-        )
+        covariance = tl.dot(k.T, v / root, covariance, input_precision=PRECISION)
     square = covariances + program.to(tl.int64) * DIM * DIM + channels[:, None] * DIM + channels[None, :]
     tl.store(square, covariance, (channels < DIM)[:, None] & (channels < DIM)[None, :])
 

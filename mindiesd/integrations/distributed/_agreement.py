@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ...utils import ParametersInvalid
 
 _ERROR = "(error)"  # no keyword has this name
+_PRIME = 8388593  # the squares of the numbers up to half of it leave different remainders
 
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
@@ -27,6 +28,15 @@ def message_device(group: dist.ProcessGroup, q: object) -> torch.device:
 
 def describe(settings: dict[str, Any]) -> dict[str, str]:
     return {name: json.dumps(value, sort_keys=True, default=repr) for name, value in settings.items()}
+
+
+def checksum(x: torch.Tensor) -> str:
+    """Of the values and their places. The device reduces them, because a mask can be gigabytes long."""
+    data = x.detach().reshape(-1).contiguous().view(torch.uint8)
+    places = torch.arange(1, min(len(data), _PRIME // 2) + 1, device=x.device)
+    weights = places * places % _PRIME
+    sums = torch.stack([(piece * weights[: len(piece)]).sum() for piece in data.split(_PRIME // 2)])
+    return hashlib.sha256(repr(sums.tolist()).encode()).hexdigest()[:12]
 
 
 def agree(

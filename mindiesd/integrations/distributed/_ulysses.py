@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._arguments import as_choice, as_int, as_ints, as_tensor, autocast_operands, check_operands
 from ...layers.sparse import sparse_attention
 from ...utils import ParametersInvalid
-from ._agreement import agree, describe, device_types, fail_everywhere, message_device
+from ._agreement import agree, checksum, describe, device_types, fail_everywhere, message_device
 from ._exchange import gather_heads, gather_tokens
 
 
@@ -68,8 +68,10 @@ def ulysses_attention(
         q_lengths = k_lengths = _checked_lengths(shard_lengths, q, k, rank, ranks)
 
     # The ranks now hold equal arguments, so whatever sparse_attention refuses, it refuses on all of them.
+    copies = math.lcm(k.shape[2], ranks) // k.shape[2]  # a key head whose queries go to several ranks goes to each
     if ranks > 1:
-        q, k, v = _own_heads(q, k, v, q_lengths, k_lengths, group)
+        q, k, v = _own_heads(q, k, v, copies, q_lengths, k_lengths, group)
+        options["_ranks"] = group, copies
     if attn_mask is not None and attn_mask.dim() >= 3 and attn_mask.shape[-3] > 1:
         attn_mask = attn_mask.chunk(ranks, dim=-3)[rank]
     out = sparse_attention(q, k, v, attn_mask=attn_mask, input_layout="BSND", **options)
@@ -135,15 +137,14 @@ def _describe_call(
         "the device type": q.device.type,
         "requires_grad of q, k and v": [x.requires_grad and torch.is_grad_enabled() for x in (q, k, v)],
         "attn_mask": None if mask is None else (mask.dtype, mask.shape),
+        "the checksum of attn_mask's values": None if mask is None else checksum(mask),
     }
     return describe(options | facts)
 
 
 def _own_heads(
-    q: Tensor, k: Tensor, v: Tensor, q_lengths: list[int], k_lengths: list[int], group: dist.ProcessGroup
+    q: Tensor, k: Tensor, v: Tensor, copies: int, q_lengths: list[int], k_lengths: list[int], group: dist.ProcessGroup
 ) -> list[Tensor]:
-    # A key head whose queries go to several ranks goes to each of them.
-    copies = math.lcm(k.shape[2], len(k_lengths)) // k.shape[2]
     if copies > 1:
         k, v = (x.repeat_interleave(copies, dim=2) for x in (k, v))
     if q_lengths == k_lengths:

@@ -1,5 +1,6 @@
 """Clustered attention: tokens grouped by content, the most harmful blocks exact, and the others through their means."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,15 +8,15 @@ from torch import Tensor
 
 from ..._attention.geometry import Geometry
 from ..._attention.means import GROUP, Means
+from ..._attention.ranks import count_ranks, of_all_ranks, of_this_rank
 from ..._attention.reorder import TokenOrder, inverse_of
-from ..._attention.tables import BlockTables
-from ...utils import ParametersInvalid
+from ..._attention.tables import BlockTables, count_blocks
 from ..method import Method, Order, Problem, Selection, how_many_to_keep
-from . import clusters, harmful_blocks, metric, summaries  # noqa: F401  (they register the operators)
+from . import clusters, features, harmful_blocks, metric, summaries  # noqa: F401  (they register the operators)
 
 # How much the mean query counts when keys are compared. Of 0 to 3, this gave the least error on a video encoder.
 _MEAN_WEIGHT = 0.4
-_MOST_DEVIATIONS = 16  # how far an entry of a query may stand out before the slope is scaled down
+_MOST_LENGTHS = 8  # how many times as long as usual a query may be before the slope is scaled down
 
 _ops = torch.ops.mindiesd_internal
 
@@ -31,68 +32,74 @@ def _positions(geometry: Geometry, device: torch.device) -> tuple[Tensor, Tensor
     return torch.cat([positions[clip.start : clip.stop] for clip in clips]), geometry.context_of(positions)
 
 
-def _order(x: Tensor, geometry: Geometry, judges: Tensor, of_judges: Geometry, mean_weight: float) -> TokenOrder:
-    if geometry.video_tokens > clusters.MAX_TOKENS:
-        raise ParametersInvalid(
-            f"the number of tokens may be at most {clusters.MAX_TOKENS} for clustered attention, got {geometry.tokens}"
-        )
+def _order(x: Tensor, geometry: Geometry, distances: Tensor, query: Tensor | None = None) -> TokenOrder:
     video, context = _positions(geometry, x.device)
-    distances = _ops.score_metric(judges.detach(), _positions(of_judges, x.device)[0], mean_weight)
-    ordered = _ops.cluster_tokens(x.detach(), video, distances, geometry.block, GROUP)
+    ordered = _ops.cluster_tokens(_ops.token_features(x, query, video, distances), video, geometry.block, GROUP)
     source = torch.cat([ordered, context.expand(*x.shape[:2], -1)], 2)
     protected = torch.arange(geometry.blocks, device=x.device) >= _free_blocks(geometry)
     return TokenOrder(source, inverse_of(source), protected)
 
 
 def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
-    """Query heads that share keys still order them apart, so a head's result does not depend on the others."""
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
-def _trust(q: Tensor, moment: Tensor) -> Tensor:
+def _shares_keys(q: Tensor, k: Tensor, problem: Problem) -> bool:
+    return q.shape[1] != k.shape[1] or problem.key_copies > 1
+
+
+def _for_each_key_head(reduce: Callable[..., Tensor], x: Tensor, k: Tensor, problem: Problem) -> Tensor:
+    """Reduces `[batch, heads, ...]` over the query heads that share a key head, on whichever ranks they are."""
+    if not _shares_keys(x, k, problem):
+        return x
+    copies, group = problem.key_copies, problem.group if problem.key_copies > 1 else None
+    reduced = reduce(of_all_ranks(x, group).unflatten(1, (-1, x.shape[1] // k.shape[1] * copies)), 2)
+    return of_this_rank(reduced.repeat_interleave(copies, 1), group)
+
+
+def _trust(q: Tensor, k: Tensor, moment: Tensor, problem: Problem) -> Tensor:
     """The slope is linear in the query, and would throw one that dwarfs the others out of the values' range."""
-    usual = moment.diagonal(dim1=2, dim2=3).amax(2).sqrt()
-    largest = torch.maximum(q.amax((2, 3)), -q.amin((2, 3)))
-    return (_MOST_DEVIATIONS * usual / largest).nan_to_num(1).clamp(max=1)[..., None, None]
+    usual, lengths = moment.diagonal(dim1=2, dim2=3).sum(2).sqrt(), torch.linalg.vector_norm(q, dim=3)
+    longest = _for_each_key_head(torch.amax, lengths[:, :, : problem.queries.video_tokens].amax(2), k, problem)
+    return (_MOST_LENGTHS * usual / longest).nan_to_num(1).clamp(max=1)[..., None, None]
 
 
 @dataclass(frozen=True)
 class Clustered(Method):
     """It needs no grid, and has no options."""
 
+    max_tokens = clusters.MAX_TOKENS
     order_lifetime = 4
 
     def order(self, q: Tensor, k: Tensor, problem: Problem) -> Order:
-        k = _for_each_head(k, q)
-        keys = _order(k, problem.keys, q, problem.queries, _MEAN_WEIGHT)
+        q, k = q.detach(), k.detach()
+        of_queries = _ops.score_metric(q, _positions(problem.queries, q.device)[0], _MEAN_WEIGHT)
+        of_queries = _for_each_key_head(torch.mean, of_queries, k, problem)
         if problem.queries.tokens != problem.keys.tokens or problem.queries.video_tokens != problem.keys.video_tokens:
             # The mean key moves all of a query's scores alike, so it tells no queries apart.
-            return Order(_order(q, problem.queries, k, problem.keys, mean_weight=0.0), keys)
-        # A token then shares its block with the keys most like its own, which was better than clustering the queries.
-        return Order(keys, keys)
+            of_keys = _for_each_head(_ops.score_metric(k, _positions(problem.keys, k.device)[0], 0.0), q)
+            return Order(_order(q, problem.queries, of_keys), _order(k, problem.keys, of_queries))
+        # A token then shares its block with the keys most like its own, which was better than clustering each apart.
+        keys = _order(k, problem.keys, of_queries, None if _shares_keys(q, k, problem) else q)
+        source, destination = (_for_each_head(x, q) for x in (keys.source, keys.destination))
+        return Order(TokenOrder(source, destination, keys.protected), keys)
 
     def select(self, q: Tensor, k: Tensor, v: Tensor, order: Order, problem: Problem) -> Selection:
-        k, v = (order.keys.apply(_for_each_head(x, q)) for x in (k, v))
-        q = order.queries.apply(q)
         rows, columns, block = _free_blocks(problem.queries), _free_blocks(problem.keys), problem.keys.block
-        keep = max(rows, how_many_to_keep(rows * columns, problem.sparsity))
-        if keep >= rows * columns:
-            return Selection(
-                q,
-                k,
-                v,
-                BlockTables(q.new_ones((*q.shape[:2], problem.queries.blocks, problem.keys.blocks), dtype=torch.bool)),
-            )
-        video = problem.queries.video_tokens
-        moment = _ops.score_metric(q, torch.arange(video, device=q.device), 1.0)
-        sizes = {"block": block, "group": GROUP, "scale": problem.scale}
-        keys, values, bias, variance, slope = _ops.summarise_groups(k, v, moment, problem.keys.video_tokens, **sizes)
-        constants = (x.detach() for x in (q, keys, bias, variance))
-        mask = _ops.harmful_blocks(*constants, free_rows=rows, free_columns=columns, keep=keep, **sizes)
-        return Selection(
-            q,
-            k,
-            v,
-            BlockTables(mask),
-            Means(keys, values, bias, slope * _trust(q.detach()[:, :, :video], moment.detach())),
+        query_group = block if block % GROUP else GROUP
+        (q, query_means), k, v = order.queries.apply_and_pool(q, query_group), *map(order.keys.apply, (k, v))
+        blocks, all_rows = (problem.queries.blocks, problem.keys.blocks), q.shape[1] * rows * count_ranks(problem.group)
+        keep = max(all_rows, how_many_to_keep(all_rows * columns, problem.sparsity))
+        if keep >= all_rows * columns:
+            return Selection(q, k, v, BlockTables(q.new_ones((*q.shape[:2], *blocks), dtype=torch.bool)))
+        moment = _ops.score_metric(q, torch.arange(problem.queries.video_tokens, device=q.device), 1.0)
+        moment = _for_each_key_head(torch.mean, moment, k, problem)
+        keys, values, bias, of_groups, slope = _ops.summarise_groups(
+            k, v, moment, problem.keys.video_tokens, block, GROUP, problem.scale
         )
+        per_block = [block // query_group, count_blocks(block, GROUP)]
+        constants = (x.detach() for x in (keys, bias, of_groups))
+        harm = _ops.block_harm(query_means, *constants, rows, columns, per_block, problem.scale)
+        mask = of_this_rank(_ops.harmful_blocks(of_all_ranks(harm, problem.group), keep, *blocks), problem.group)
+        slope = slope * _trust(q.detach(), k, moment.detach(), problem)
+        return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slope))

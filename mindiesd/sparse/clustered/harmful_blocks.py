@@ -1,94 +1,89 @@
 """Clustered attention's selection: the blocks whose means would stand in worst. Tensors are BNSD."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..._attention.groups import by_heads, group_members, grouped
+from ..._attention.groups import by_heads, working_dtype
 from ..._attention.tables import count_blocks, pieces
 from ..._registry import register_step
 
-_SCORES_PER_PIECE = {True: 2**18, False: 2**24}  # by whether the CPU's cache should hold them
+_SCORES_PER_PIECE = {True: 2**18, False: 2**27}  # by whether the CPU's cache should hold them
 _FAR = 1e30  # beyond every logarithm of a harm
 
 
-class _Budget(NamedTuple):
-    """A head keeps `keep` of the pairs in its first rows and columns, and all the others."""
-
-    rows: int
-    columns: int
-    keep: int
-
-
-def _worst_of_blocks(harm: Tensor, per_block: int, axis: int) -> Tensor:
-    if missing := -harm.shape[axis] % per_block:
-        harm = pad(harm, (0, 0) * (2 - axis) + (0, missing), value=-_FAR)
-    return harm.unflatten(axis, (-1, per_block)).amax(axis + 1)
-
-
-def _select_heads(
-    members: tuple[Tensor, Tensor],
-    per_block: int,
-    budget: _Budget,
-    scale: float,
-    query: Tensor,
-    keys: Tensor,
-    bias: Tensor,
-    variance: Tensor,
+def _harm_of_heads(
+    free: tuple[int, int], per_block: list[int], scale: float, queries: Tensor, keys: Tensor, bias: Tensor, harm: Tensor
 ) -> list[Tensor]:
-    (positions, weights), heads = members, len(query)
-    keys, bias, log_variance = keys.float().mT * scale, bias[:, None], variance.clamp(min=1 / _FAR).log()[:, None]
-    harm = bias.new_empty(heads, budget.rows, budget.columns)
-    work = heads * len(positions) * max(keys.shape[2], positions.shape[1] * query.shape[2])
-    for rows in pieces(budget.rows, count_blocks(work, _SCORES_PER_PIECE[query.is_cpu])):
-        own = slice(rows.start * per_block, rows.stop * per_block)
-        query_means = (weights[own, None] @ grouped(query, positions[own]))[:, :, 0]
-        of_pairs = torch.baddbmm(bias, query_means, keys).log_softmax(2).nan_to_num_(-_FAR)
-        by_rows = _worst_of_blocks(of_pairs, per_block, 1) + log_variance
-        harm[:, rows] = _worst_of_blocks(by_rows, per_block, 2)[..., : budget.columns]
-    harm.nan_to_num_(-_FAR).clamp_(-_FAR, _FAR)
-    harm.scatter_(2, harm.topk(1).indices, 2 * _FAR)  # no row stays empty
-    # The NPU scatters into int8 on its vector cores, but not into bool.
-    kept = harm.new_zeros(harm.shape, dtype=torch.int8)
-    kept.flatten(1).scatter_(1, harm.flatten(1).topk(budget.keep, sorted=False).indices, 1)
-    text = (
-        0,
-        count_blocks(keys.shape[2], per_block) - budget.columns,
-        0,
-        count_blocks(len(positions), per_block) - budget.rows,
-    )
-    return [pad(kept, text, value=1)]
+    (rows, columns), (per_row, per_column), dtype, parts = free, per_block, working_dtype(keys), []
+    # A short last block repeats its last group of queries, and gets groups of keys that have no weight.
+    places = torch.arange(rows * per_row, device=queries.device).clamp(max=queries.shape[1] - 1)
+    queries = pad(queries.to(dtype).index_select(1, places).nan_to_num_(0, 0, 0), (0, 1), value=1)
+    missing, keys = (0, -keys.shape[1] % per_column), keys.to(dtype)
+    # The bias is one more channel. Offsets that all keys share change no weight, and would use up the digits.
+    bias = pad(bias - bias.amin(1, keepdim=True), missing, value=-_FAR).to(dtype)
+    keys = torch.cat([pad((keys - keys.mean(1, keepdim=True)) * scale, (0, 0, *missing)), bias[..., None]], 2)
+    log_harm = pad(harm, missing).clamp(min=1 / _FAR).log()[:, None]
+    for own in pieces(rows, count_blocks(queries.shape[:2].numel() * keys.shape[1], _SCORES_PER_PIECE[keys.is_cpu])):
+        weights = (queries[:, own.start * per_row : own.stop * per_row] @ keys.mT).log_softmax(2)
+        parts.append((weights.unflatten(1, (-1, per_row)).amax(2) + log_harm).unflatten(2, (-1, per_column)).amax(3))
+    # What is not finite takes no blocks from the other heads.
+    found = torch.cat(parts, 1)[..., :columns].nan_to_num(-_FAR, -_FAR, -_FAR)
+    return [found.scatter_(2, found.argmax(2, keepdim=True), _FAR)]
 
 
-def harmful_blocks(
-    query: Tensor,
+def block_harm(
+    query_means: Tensor,
     key_means: Tensor,
     bias: Tensor,
-    variance: Tensor,
-    free_rows: int,
-    free_columns: int,
-    block: int,
-    group: int,
+    harm: Tensor,
+    rows: int,
+    columns: int,
+    groups_per_block: list[int],
     scale: float,
-    keep: int,
 ) -> Tensor:
-    """A block mask. Among the free rows and columns, each head has `keep` pairs, and each row at least one.
+    """`[batch, heads, rows, columns]`: the logarithm of the harm of dropping each of the first pairs of blocks.
 
-    The harm of a pair of groups is the weight that the mean query gives the keys, times the variance of their scores.
-    A pair of blocks counts as its worst pair of groups.
+    The harm of a pair of groups is the weight that the mean query gives the keys, times their own `harm`. A pair of
+    blocks counts as its worst pair of groups. The worst of each row is raised above all others, so that none is empty.
     """
-    members, budget = group_members(query.shape[2], block, group, query.device), _Budget(free_rows, free_columns, keep)
-    select = functools.partial(_select_heads, members, count_blocks(block, group), budget, scale)
-    return by_heads(select, query, key_means, bias, variance)[0].view(torch.bool)
+    of_keys = [key_means, bias, harm]
+    if (shared := query_means.shape[1] // key_means.shape[1]) > 1:
+        of_keys = [x.repeat_interleave(shared, 1) for x in of_keys]
+    of_heads = functools.partial(_harm_of_heads, (rows, columns), groups_per_block, scale)
+    return by_heads(of_heads, query_means, *of_keys)[0]
 
 
-def _fake(query: Tensor, key_means: Tensor, *arguments: Any) -> Tensor:
-    *_, block, group, _, _ = arguments
-    blocks = count_blocks(query.shape[2], block), count_blocks(key_means.shape[2], count_blocks(block, group))
-    return query.new_empty((*query.shape[:2], *blocks), dtype=torch.bool)
+def _keep_in_sample(harm: Tensor, keep: int) -> Tensor:
+    """By a threshold, because the NPU scatters a long row one entry at a time."""
+    least = harm.topk(keep, sorted=False).values.amin()
+    above, tied, counter = harm > least, harm == least, torch.int32 if len(harm) < 2**31 else torch.int64
+    return above | (tied & (tied.cumsum(0, dtype=counter) <= keep - above.sum(dtype=counter)))
 
 
-register_step("harmful_blocks", harmful_blocks, _fake)
+def harmful_blocks(harm: Tensor, keep: int, rows: int, columns: int) -> Tensor:
+    """A block mask with each sample's `keep` most harmful pairs, over all its heads, and those that `harm` lacks.
+
+    Ties go to the earlier pair.
+    """
+    mask = harm.new_ones((*harm.shape[:2], rows, columns), dtype=torch.bool)
+    for own, sample in zip(mask, harm, strict=True):
+        own[:, : harm.shape[2], : harm.shape[3]] = _keep_in_sample(sample.flatten(), keep).view(sample.shape)
+    return mask
+
+
+def _fake_harm(
+    query_means: Tensor, keys: Tensor, bias: Tensor, harm: Tensor, rows: int, columns: int, *_: Any
+) -> Tensor:
+    return query_means.new_empty((*query_means.shape[:2], rows, columns))
+
+
+def _fake_mask(harm: Tensor, keep: int, rows: int, columns: int) -> Tensor:
+    return harm.new_empty((*harm.shape[:2], rows, columns), dtype=torch.bool)
+
+
+register_step("block_harm", block_harm, _fake_harm)
+register_step("harmful_blocks", harmful_blocks, _fake_mask)

@@ -11,37 +11,44 @@ _SAMPLE = 1021  # a prime, so that it keeps in step with no grid
 _MOST_LENGTHS = 4  # a token counts as at most this many times as long as the mean
 
 
-def _spaced(members: Tensor) -> Tensor:
+def spaced(members: Tensor) -> Tensor:
     count, size = members.shape[0], torch.sym_min(members.shape[0], _SAMPLE)
     places = (torch.arange(size, dtype=torch.float32, device=members.device) + 0.5) * count / size
     return members.index_select(0, places.long().clamp(max=count - 1))
 
 
-def _second_moment(judges: Tensor, positions: Tensor, mean_weight: float) -> Tensor:
-    sample = judges.index_select(-2, positions).float().nan_to_num(0, 0, 0)  # one NaN must not spoil a whole head
+def without_outliers(sample: Tensor) -> Tensor:
+    """In float32. One NaN must not spoil a whole head, and nor must one huge token."""
+    sample = sample.float().nan_to_num(0, 0, 0)
     lengths = clipped = torch.linalg.vector_norm(sample, dim=-1, keepdim=True).clamp(min=1e-15)
-    for _ in range(2):  # nor must one huge token, which also raises the first mean
+    for _ in range(2):  # a huge token also raises the first mean
         clipped = lengths.minimum(_MOST_LENGTHS * clipped.mean(-2, keepdim=True))
-    sample = sample * (clipped / lengths)
-    sample = sample - sample.mean(-2, keepdim=True) * (1 - mean_weight**0.5)
+    return sample * (clipped / lengths)
+
+
+def _second_moment(x: Tensor, positions: Tensor, mean_weight: float) -> Tensor:
+    axis = -3 if x.stride(-3) < x.stride(-2) else -2  # the NPU would first copy a view that is out of order
+    sample = without_outliers(x.transpose(axis, -2).index_select(axis, positions).transpose(axis, -2)).contiguous()
+    if mean_weight != 1:
+        sample = sample - sample.mean(-2, keepdim=True) * (1 - mean_weight**0.5)
     return sample.mT @ sample / sample.shape[-2]
 
 
-def score_metric(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
-    """`[batch, heads, size, size]`: with it, `d @ metric @ d` is the mean square of the scores that judges give `d`.
+def score_metric(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    """`[batch, heads, size, size]`: with it, `d @ metric @ d` is the mean square of the scores that `x` gives `d`.
 
-    Only the judges at `members` count, and their mean counts `mean_weight` times.
+    Only the tokens at `members` count, and their mean counts `mean_weight` times.
     """
-    positions = _spaced(members)
-    return by_heads(lambda heads: [_second_moment(heads, positions, mean_weight)], judges)[0]
+    positions = spaced(members)
+    return by_heads(lambda heads: [_second_moment(heads, positions, mean_weight)], x)[0]
 
 
-def _formula(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
-    return _second_moment(judges, _spaced(members), mean_weight)
+def _formula(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    return _second_moment(x, spaced(members), mean_weight)
 
 
-def _fake(judges: Tensor, members: Tensor, mean_weight: float) -> Tensor:
-    return judges.new_empty((*judges.shape[:2], judges.shape[3], judges.shape[3]), dtype=torch.float32)
+def _fake(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+    return x.new_empty((*x.shape[:2], x.shape[3], x.shape[3]), dtype=torch.float32)
 
 
 register_step("score_metric", score_metric, _fake, by_recomputation(_formula))

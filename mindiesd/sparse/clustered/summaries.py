@@ -7,60 +7,77 @@ that is small, and level off once one key outweighs the others.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from ..._attention.groups import by_heads, group_members, grouped
+from ..._attention.constants import Constants
+from ..._attention.groups import by_heads, group_members, grouped, parts_for, working_dtype
 from ..._attention.means import count_groups, locate_tokens
-from ..._attention.tables import count_blocks, pieces
+from ..._attention.tables import pieces
 from ..._registry import register_step
 
 # For normal scores of small variance, theory says 4 and 4. A gain of 3 gave less error on a video encoder.
 VARIANCE_UNIT, BIAS_GAIN = 4.0, 3.0  # as in csrc/cpu/kernels/kernels.h
-_ELEMENTS_PER_PIECE, _MOST_PIECES = 2**20, 16  # the temporaries are about twelve times as large as a piece of the keys
-_PIECES_OF_HEADS = 8  # the same holds for the gradient
+# A group's harm goes with its variance to this power. Of 0.5 to 1.6, it gave the least error on a video encoder.
+VARIANCE_POWER = 1.25  # as in csrc/cpu/kernels/kernels.h
+_PIECES_OF_HEADS = 8  # the gradient's temporaries are about twelve times as large as a piece of the keys
 
 
-def _summarise(
-    key: Tensor, value: Tensor, moment: Tensor, positions: Tensor, weights: Tensor, free_keys: int
-) -> tuple[Tensor, ...]:
-    """Of the groups at `positions`. The slope is their share of a mean over the first `free_keys` keys."""
-    keys, values, weights = grouped(key, positions), grouped(value, positions), weights[:, None]
-    key_means, value_means, sizes = weights @ keys, weights @ values, (weights > 0).sum(2)
-    offsets = (keys - key_means).flatten(-3, -2)
-    squares = vecdot(offsets @ moment, offsets).unflatten(-1, positions.shape)
-    variance = vecdot(squares, weights[:, 0]).clamp(min=0)
-    root = (1 + variance / VARIANCE_UNIT).sqrt()
-    shares = ((weights[:, 0] > 0) & (positions < free_keys)).float() / (root[..., None] * free_keys)
-    slope = offsets.mT @ ((values - value_means) * shares[..., None]).flatten(-3, -2)
-    bias = sizes[:, 0].float().log() + BIAS_GAIN * (root - 1)
-    return key_means[..., 0, :], value_means[..., 0, :], bias, variance, slope
+class _Groups(NamedTuple):
+    positions: Tensor  # [groups, width]
+    sizes: Tensor
+    averaging: Tensor  # [groups, 1, width]
+    centring: Tensor  # [groups, width, width]; it gives the members' offsets from their mean, and zeros for the padding
+    centring_free: Tensor  # the same, with zeros for keys that are not free
+
+
+def _describe_groups(
+    tokens: int, free_keys: int, block: int, group: int, dtype: torch.dtype, device: torch.device
+) -> _Groups:
+    positions, weights = group_members(tokens, block, group, device)
+    places, is_real = torch.arange(positions.shape[1], device=device), weights > 0
+    centring = ((places == places[:, None]).float() - weights[:, None]) * is_real[..., None]
+    matrices = weights[:, None], centring, centring * (positions < free_keys)[..., None]
+    return _Groups(positions, is_real.float().sum(1), *(x.to(dtype) for x in matrices))
+
+
+_groups = Constants(_describe_groups, most=8)
 
 
 def _summarise_heads(
-    positions: Tensor, weights: Tensor, free_keys: int, scale: float, key: Tensor, value: Tensor, metric: Tensor
+    groups: _Groups, free_keys: int, scale: float, key: Tensor, value: Tensor, metric: Tensor
 ) -> list[Tensor]:
-    moment, parts, slope = metric * scale**2, [], key.new_zeros((), dtype=torch.float32)
-    for own in pieces(len(positions), min(_MOST_PIECES, count_blocks(key.numel(), _ELEMENTS_PER_PIECE))):
-        *part, share = _summarise(key, value, moment, positions[own], weights[own], free_keys)
-        parts.append(part)
-        slope = slope + share
-    key_means, value_means, bias, variance = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-    return [key_means.to(key.dtype), value_means.to(key.dtype), bias, variance, slope * scale]
+    def means_and_offsets(x: Tensor, centring: Tensor) -> tuple[Tensor, Tensor]:
+        members = grouped(x, groups.positions).to(centring.dtype)
+        return (groups.averaging @ members)[:, :, 0].to(x.dtype), (centring @ members).flatten(1, 2)
+
+    dtype, each_group = groups.centring.dtype, (len(key), len(groups.sizes), 1, -1)
+    key_means, offsets = means_and_offsets(key, groups.centring)
+    squares = (offsets @ (metric * scale**2).to(dtype)).view(each_group) @ offsets.view(each_group).mT
+    variance = (squares[..., 0, 0] / groups.sizes).clamp(min=0)
+    root = (1 + variance / VARIANCE_UNIT).sqrt()
+    damping = root.reciprocal().to(dtype)
+    value_means, damped = means_and_offsets(value, groups.centring_free * damping[..., None, None])
+    spread = torch.linalg.vector_norm(damped.view(each_group), dim=(2, 3)) * root / groups.sizes.sqrt()
+    bias, slope = groups.sizes.log() + BIAS_GAIN * (root - 1), (offsets.mT @ damped).float() * (scale / free_keys)
+    return [key_means, value_means, bias, variance**VARIANCE_POWER * spread, slope]
 
 
 def summarise_groups(
     key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
 ) -> tuple[Tensor, ...]:
-    """Each group's mean key, mean value, bias and variance of scores, and each key head's slope.
+    """Each group's mean key, mean value, bias and harm, and each key head's slope.
 
-    `metric` is the queries' second moment. Keys past `free_keys` are always exact, and do not shape the slope.
+    `metric` is the queries' second moment. The harm, a constant, is how badly the means stand in for each unit of
+    weight: it grows with the variance of the scores and with the values' distance from their mean. Keys past
+    `free_keys` are always exact, so they add nothing to that distance or to the slope.
     """
-    members = group_members(key.shape[2], block, group, key.device)
-    return tuple(by_heads(functools.partial(_summarise_heads, *members, free_keys, scale), key, value, metric))
+    groups = _groups(key.shape[2], free_keys, block, group, working_dtype(key), key.device)
+    summarise = functools.partial(_summarise_heads, groups, free_keys, scale)
+    return tuple(by_heads(summarise, key, value, metric, parts=parts_for(key)))
 
 
 def empty_summaries(
@@ -76,8 +93,8 @@ def empty_summaries(
 
 
 def _offsets(x: Tensor, positions: Tensor, weights: Tensor) -> Tensor:
-    members = grouped(x, positions)
-    return members.sub_(weights[:, None] @ members)
+    members = grouped(x, positions).float()
+    return members - weights[:, None] @ members
 
 
 def _times(offsets: Tensor, square: Tensor) -> Tensor:
@@ -88,7 +105,7 @@ def _differentiate_heads(
     members: tuple[Tensor, Tensor], slots: Tensor, free_keys: int, scale: float, tensors: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """`slots` says where each token is among the groups' `members`."""
-    key, value, metric, grad_key_means, grad_value_means, grad_bias, grad_variance, grad_slope = tensors
+    key, value, metric, grad_key_means, grad_value_means, grad_bias, _, grad_slope = tensors
     positions, weights = members
 
     def of_tokens(grad_offsets: Tensor, grad_means: Tensor) -> Tensor:
@@ -102,7 +119,7 @@ def _differentiate_heads(
     root = (1 + variance.clamp(min=0) / VARIANCE_UNIT).sqrt()
     shares = ((weights > 0) & (positions < free_keys)).float() / root[..., None]
     grad_root = BIAS_GAIN * grad_bias - vecdot(vecdot(offsets, through_slope), shares) / root
-    grad_variance = (grad_variance + grad_root / (2 * VARIANCE_UNIT * root)).masked_fill(variance < 0, 0)
+    grad_variance = (grad_root / (2 * VARIANCE_UNIT * root)).masked_fill(variance < 0, 0)
     grad_squares, shares = (grad_variance[..., None] * weights)[..., None], shares[..., None]
     return (
         of_tokens(torch.addcmul(through_slope * shares, through_squares, grad_squares), grad_key_means),

@@ -1,22 +1,17 @@
 """RainFusion's token order: 8x8 windows within each frame, and context tokens last."""
 
-import functools
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._attention.constants import Constants
 from ..._attention.geometry import Clip, Geometry, filler_after
 from ..._attention.reorder import TokenOrder, inverse_of
 from ..._attention.tables import count_blocks
 from ..._registry import register_step
 
 WINDOW = 8
-_on_any_stream: "weakref.WeakValueDictionary[Any, Tensor]" = (
-    weakref.WeakValueDictionary()
-)  # a capture first waits for all
-_read_by_graphs: dict[Any, tuple[Tensor, Tensor]] = {}  # never freed
 
 
 def window_order(geometry: Geometry, protect_first_frame: bool, device: torch.device) -> TokenOrder:
@@ -66,24 +61,7 @@ def _compute(geometry: Geometry, protect_first_frame: bool, device: torch.device
     return torch.stack([source, inverse_of(source)]), protected
 
 
-@functools.lru_cache(maxsize=64)
-def _cached(
-    geometry: Geometry, protect_first_frame: bool, device: torch.device, stream: int | None
-) -> tuple[Tensor, Tensor]:
-    found = _compute(geometry, protect_first_frame, device)
-    for index, tensor in enumerate(found):
-        _on_any_stream[geometry, protect_first_frame, device, index] = tensor
-    return found
-
-
-def _under_capture(*key: Any) -> tuple[Tensor, ...]:
-    """What a graph computes exists only when it is replayed. So it reads an earlier call's order, if there is one."""
-    if key not in _read_by_graphs:
-        orders, protected = (_on_any_stream.get((*key, index)) for index in range(2))
-        if orders is None or protected is None:
-            return _compute(*key)
-        _read_by_graphs[key] = orders, protected
-    return tuple(x.clone() for x in _read_by_graphs[key])
+_orders = Constants(_compute, most=64)
 
 
 def _window_order(
@@ -96,14 +74,9 @@ def _window_order(
     protect_first_frame: bool,
     device: torch.device,
 ) -> tuple[Tensor, ...]:
-    """Computed once per geometry and stream. It returns copies, because a compiled graph may reuse their memory."""
-    geometry, stream = Geometry(tokens, block, tuple(map(Clip, starts, frames, heights, widths))), None
-    if device.type not in ("cpu", "meta"):
-        runtime = torch.get_device_module(device)
-        if runtime.is_current_stream_capturing():
-            return _under_capture(geometry, protect_first_frame, device)
-        stream = runtime.current_stream(device).stream_id
-    return tuple(x.clone() for x in _cached(geometry, protect_first_frame, device, stream))
+    """It returns copies, because a compiled graph may reuse their memory."""
+    geometry = Geometry(tokens, block, tuple(map(Clip, starts, frames, heights, widths)))
+    return tuple(x.clone() for x in _orders(geometry, protect_first_frame, device))
 
 
 def _fake(tokens: int, *arguments: Any) -> tuple[Tensor, Tensor]:
