@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .. import sparse_attention
 from . import images, video
 from .images import PHOTOGRAPHS, photograph, real_layers
+from .packages import need
 from .race import DENSE, Case, Race, Setting
 from .timing import OURS
 
@@ -96,6 +98,20 @@ def _precision_curve(clip: str | Path, setting: Setting) -> Race:
     return _curve(video.activations(clip, _grid(setting), setting.device).layers, _precisions(), setting, "fp8 0.9")
 
 
+def _sol_attn(kitchen: Any, sparsity: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """ComfyUI's sparse attention, which takes heads of 128 channels. Only its GPU kernels can regroup the keys."""
+    size, heads = q.shape[3], 1 if q.is_cpu else q.shape[1]  # on the CPU it stores every score
+    parts = zip(*(pad(x.transpose(1, 2), (0, 128 - size)).split(heads, 2) for x in (q, k, v)), strict=True)
+    options = {"scale": size**-0.5, "topk_ratio": 1 - sparsity, "key_order_from": 0 if q.is_cuda else None}
+    return torch.cat([kitchen.sol_attn(*part, **options) for part in parts], 2)[..., :size].transpose(1, 2)
+
+
+def _beside_sol_attn(clip: str | Path, setting: Setting) -> Race:
+    methods = {HEADLINE: candidates({})[HEADLINE]}
+    methods["Sol-Attn 0.9"] = partial(_sol_attn, need("comfy_kitchen", "comfy-kitchen"), 0.9)
+    return _curve(video.activations(clip, _grid(setting), setting.device).layers, methods, setting)
+
+
 def _whole_model(clip: str | Path, setting: Setting) -> Race:
     """Every layer is sparse, and the error is that of the encoder's output. A pass takes minutes, so each runs once."""
     grid = _grid(setting)
@@ -120,5 +136,6 @@ def cases(setting: Setting) -> Iterator[Case]:
         yield Case(name, partial(_video_curve, clip, setting), by_default)
         yield Case(f"{name}-output", partial(_whole_model, clip, setting), by_default)
         yield Case(f"{name}-precision", partial(_precision_curve, clip, setting), by_default)
+        yield Case(f"{name}-sol-attn", partial(_beside_sol_attn, clip, setting), False)
     for name in PHOTOGRAPHS[:1] if setting.quick else PHOTOGRAPHS:
         yield Case(name, partial(_image_curve, name, setting), not clips)

@@ -17,7 +17,7 @@ from .._attention.attend import attend
 from .._attention.geometry import Clip, Geometry
 from .._attention.tables import Blocking, BlockTables, count_blocks
 from .._cuda.attention import HOPPER, SWITCH
-from ..sparse import Clustered, Method, Problem, RainFusion, select_blocks
+from ..sparse import Clustered, Method, Order, Problem, RainFusion, attend_sparsely, select_blocks
 from ..sparse.method import how_many_to_keep
 from ..sparse.rainfusion.selection import best_blocks
 from ..testing.attention import RAINFUSION
@@ -62,9 +62,9 @@ def problem_for(video: Video, sparsity: float) -> Problem:
     return Problem(geometry, geometry, sparsity, HEAD_SIZE**-0.5)
 
 
-def around_the_kernel(qkv: Tensor, method: Method, problem: Problem) -> BlockTables:
+def around_the_kernel(qkv: Tensor, method: Method, problem: Problem, order: Order | None = None) -> BlockTables:
     """All the other steps of sparse_attention."""
-    order, selection = select_blocks(qkv[0], qkv[1], qkv[2], method, problem)
+    order, selection = select_blocks(qkv[0], qkv[1], qkv[2], method, problem, order)
     order.queries.undo(selection.value, tokens_first=False)
     return selection.tables
 
@@ -195,11 +195,16 @@ def compensation_cases(setting: Setting) -> Iterator[Case]:
 
 def _clustered_race(video: Video, setting: Setting) -> Race:
     """The inputs are random, so this tells the time and nothing of the error."""
-    qkv = video.draw(setting)
+    qkv, method, problem = video.draw(setting), Clustered(), problem_for(video, 0.9)
+    order = method.order(qkv[0], qkv[1], problem)
     race = Race(
         partial(sparse_attention, qkv[0], qkv[1], qkv[2], sparse_type="clustered", sparsity=0.9),
         alternatives={"RainFusion at 0.8": _whole(qkv, video, 0.8)},
-        variants={"the other steps alone": partial(around_the_kernel, qkv, Clustered(), problem_for(video, 0.9))},
+        variants={
+            "with a kept order": partial(attend_sparsely, qkv[0], qkv[1], qkv[2], method, problem, order),
+            "the other steps alone": partial(around_the_kernel, qkv, method, problem),
+            "those with a kept order": partial(around_the_kernel, qkv, method, problem, order),
+        },
     )
     if has_slow_peers(video, setting):
         race.variants[f"dense, 1 head of {video.heads}"] = partial(

@@ -67,6 +67,7 @@ def test_the_other_subjects(mindiesd, tmp_path, monkeypatch):
     for part in (
         "clustered 0.9",
         "compensated 0.9",
+        "with a kept order",
         "bytes per pair",
         "our kernel",
         "error 0.",

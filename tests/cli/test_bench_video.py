@@ -1,6 +1,8 @@
 """`mindiesd bench accuracy` on video, with a tiny random encoder in place of the download."""
 
 import shutil
+import sys
+import types
 
 import pytest
 import torch
@@ -33,6 +35,19 @@ def test_a_clip_of_the_users_with_a_name_that_stays_text(mindiesd, tmp_path, mon
     assert curve["errors"]["ada_bsa 0.9"] < 1e-5  # it caps only rows of ten blocks or more
     assert rounded["errors"]["bf16 0.0"] < 1e-5 < rounded["errors"]["mix 0.0"] < rounded["errors"]["fp8 0.0"]
     assert "[b]$x_$ clip" in (tmp_path / "plot.svg").read_text()
+
+
+def test_sol_attn_gets_its_layout_and_its_head_size(mindiesd, monkeypatch):
+    """Exact attention stands in for the peer, which is a large package, so any error is the wrapper's."""
+
+    def sol_attn(q, k, v, scale, topk_ratio, key_order_from):
+        assert (q.shape[3], topk_ratio) == (128, pytest.approx(0.1))
+        return torch.einsum("bnqk,bknd->bqnd", (torch.einsum("bqnd,bknd->bnqk", q, k) * scale).softmax(3), v)
+
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", types.SimpleNamespace(sol_attn=sol_attn))
+    monkeypatch.setattr(video, "activations", lambda *_: video.Activations([torch.randn(3, 1, 2, 400, 8)], None))
+    (row,) = mindiesd(*COMMAND, "--case", "bikes-sol-attn")["results"]
+    assert row["errors"]["Sol-Attn 0.9"] < 1e-5 < row["errors"]["clustered 0.9"]
 
 
 def test_activations_are_cached_and_a_damaged_cache_is_replaced(tmp_path, monkeypatch):
