@@ -33,15 +33,20 @@ def clustered(q, k, v, sparsity=0.8):
         sdpa,
         torch.ops.aten.scaled_dot_product_attention,
         lambda q, k, v: sdpa(query=q, key=k, value=v, attn_mask=torch.ones(TOKENS, TOKENS, dtype=torch.bool)),
-        lambda q, k, v: sdpa(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)).view(q.shape),
         lambda *x: attention_forward(*x, head_first=True),
     ],
-    ids=["sdpa", "aten", "keywords", "no_heads", "ours"],
+    ids=["sdpa", "aten", "keywords", "ours"],
 )
 def test_it_reaches(function):
     model, (q, k, v) = Calls(function), operands()
     with sparsify(model, **SMALL):
         assert_close(model(q, k, v), clustered(q, k, v))
+
+
+def test_without_an_axis_of_heads_each_entry_is_a_sample():
+    model, qkv = Calls(sdpa), [x.flatten(0, 1) for x in operands()]
+    with sparsify(model, **SMALL):
+        assert_close(model(*qkv), clustered(*(x[:, None] for x in qkv))[:, 0])
 
 
 def test_grouped_heads_a_scale_and_autocast():
