@@ -52,22 +52,31 @@ def _sums(x: Tensor, size: int, count: int, axis: int) -> Tensor:
     return x.unflatten(axis, (count, size)).sum(axis + 1)
 
 
-def _select_heads(block: int, scale: float, rule: Rule, kept: Tensor, query: Tensor, key: Tensor) -> list[Tensor]:
-    """Fills `kept`. It and `query` have an axis for the heads that share a key head.
+def _weights(query: Tensor, keys: Tensor, block: int, columns: int) -> Tensor:
+    """Nothing made for one piece outlives it: even a small tensor would keep the heap from reusing its memory."""
+    rows = count_blocks(query.shape[1], block)
+    per_row, per_column = min(block // RUN, count_blocks(query.shape[1], RUN)), min(block // RUN, keys.shape[2])
+    weights = query.new_empty(len(query), rows, columns, dtype=torch.float32)
+    for part in pieces(
+        rows, count_blocks(len(query) * rows * per_row * keys.shape[2], _SCORES_PER_PIECE[query.is_cpu])
+    ):
+        q = query[:, part.start * block : part.stop * block].to(keys.dtype)
+        q = (pad(q, (0, 0, 0, -q.shape[1] % RUN)) if q.shape[1] % RUN else q).reshape(len(q), -1, keys.shape[1])
+        of_rows = _sums(torch.bmm(q, keys).softmax(2), per_row, part.stop - part.start, 1)
+        weights[:, part] = _sums(of_rows.float(), per_column, columns, 2)
+    return weights
 
-    Nothing made for one piece outlives it: even a small tensor would keep the heap from reusing the piece's memory.
-    """
-    rows, columns = kept.shape[2:]
+
+def _select_heads(block: int, scale: float, rule: Rule, kept: Tensor, query: Tensor, key: Tensor) -> list[Tensor]:
+    """Fills `kept`. It and `query` have an axis for the heads that share a key head."""
     dtype = torch.float32 if query.is_cpu else query.dtype  # accelerators are many times slower in float32
     # With a run's keys reversed, one product of two runs sums the antidiagonal of their scores.
     keys = key[:, : key.shape[1] // RUN * RUN].unflatten(1, (-1, RUN)).flip(2).flatten(2).to(dtype).mT
-    per_row, per_column = (min(block // RUN, count_blocks(x.shape[-2], RUN)) for x in (query, key))
-    parts = pieces(rows, count_blocks(len(key) * rows * per_row * keys.shape[2], _SCORES_PER_PIECE[query.is_cpu]))
+    keys.mul_(scale / RUN)  # before the product, which could overflow float16
+    # Ranking takes about eight times the memory of the weights.
+    parts = pieces(kept.shape[2], count_blocks(8 * kept[:, 0].numel(), _SCORES_PER_PIECE[query.is_cpu]))
     for part, member in itertools.product(parts, range(query.shape[1])):
-        q = query[:, member, part.start * block : part.stop * block].to(dtype)
-        q = (pad(q, (0, 0, 0, -q.shape[1] % RUN)) if q.shape[1] % RUN else q).reshape(len(q), -1, keys.shape[1])
-        weights = torch.bmm(q * (scale / RUN), keys).softmax(2)  # scaled first, or float16 would overflow
-        weights = _sums(_sums(weights, per_row, part.stop - part.start, 1).float(), per_column, columns, 2)
+        weights = _weights(query[:, member, part.start * block : part.stop * block], keys, block, kept.shape[3])
         kept[:, member, part] = keep_by_weight(weights, rule)
     return []
 
