@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._attention.reorder import TokenOrder, inverse_of
+from ..._torch import transforms_are_active
 from ...sparse import Order
 from .policy import UNKNOWN, Step
 
@@ -49,7 +50,7 @@ class KeptOrders:
         if step.number < self.step:
             self.branches.clear()
         self.step, self.calls = step.number, self.calls + 1 if step.number == self.step else 0
-        if step.number == UNKNOWN or self.calls >= _MOST_BRANCHES or not inputs:
+        if step.number == UNKNOWN or self.calls >= _MOST_BRANCHES or not (inputs and all(map(can_be_read, inputs))):
             return None
         branch, sample = self.branches.pop(self.calls, None), [_sample(x) for x in inputs]
         if branch is None or not _are_alike(branch.sample, sample):
@@ -57,6 +58,12 @@ class KeptOrders:
         if step.number != step.total - 1:
             self.branches[self.calls], branch.sample = branch, sample
         return branch
+
+
+def can_be_read(x: Tensor) -> bool:
+    if x.is_meta or transforms_are_active():
+        return False
+    return x.is_cpu or not getattr(torch.get_device_module(x.device), "is_current_stream_capturing", bool)()
 
 
 def _sample(x: Tensor) -> Tensor:

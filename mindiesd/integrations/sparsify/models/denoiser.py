@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...._pipelines import TIMESTEP_NAMES, parameter_names
-from ...._torch import current_autograd_node, plain_name, transforms_are_active
+from ...._torch import current_autograd_node, plain_name
 from ....utils import ModelExecError, ParametersInvalid
 from ..hosts.diffusers import context_parallelism, is_unmodified, ulysses_group, whole_sequence
 from ..layer import Context, Peers, SparseLayer
+from ..orders import can_be_read
 from ..policy import Policy, Step
 from .families import NAMES_WITH_GRIDS, UNKNOWN_FAMILY, family_of, read_layout
 from .finding import innermost, kind_of, likely_layers, matches, plainly_attends
@@ -158,7 +159,7 @@ class Denoiser(HasHandle):
         layout = None if is_direct else read_layout(reader, text, (inputs.sizes, tensors), self.needs_grid)
         if current_autograd_node() is not None:
             return Context(self._repeated_step(), self.latest.layout if is_direct else layout, counts=False)
-        can_read = all(map(_can_be_read, tensors_in([inputs.timestep, inputs.continued])))
+        can_read = all(map(can_be_read, tensors_in([inputs.timestep, inputs.continued])))
         has_steps = can_read and not inputs.trains
         request = self.requests.begin_call(inputs.timestep, tuple(inputs.shape), self.family.timesteps_rise, has_steps)
         self.latest = Context(step := request.step or Step(), layout)
@@ -177,9 +178,3 @@ class Denoiser(HasHandle):
 def context_for(module: Module, context: Context) -> Context:
     group = ulysses_group(module)
     return context if group is None else dataclasses.replace(context, group=group)
-
-
-def _can_be_read(x: Tensor) -> bool:
-    if x.is_meta or transforms_are_active():
-        return False
-    return x.is_cpu or not getattr(torch.get_device_module(x.device), "is_current_stream_capturing", bool)()

@@ -37,12 +37,12 @@ def patching_of(model: Any) -> tuple[Grid, int]:
     return grid, _setting(model, "in_channels") or 0
 
 
-def _count_tokens(x: Tensor, is_one_sample: bool, patch: Grid, channels: int) -> int:
-    shape = [1, *x.shape] if is_one_sample and x.dim() in (2, 4) else [*x.shape]
+def count_tokens(shape: list[int], patch: Grid, channels: int = 0, is_one_sample: bool = False) -> int:
+    shape = [1, *shape] if is_one_sample and len(shape) in (2, 4) else shape
     if len(shape) == 3:
         return max(shape[0], shape[1])  # the batch may come second
     if len(shape) > 5:  # each sample has several images or patches
-        return shape[1] * _count_tokens(x[:, 0], False, patch, channels)
+        return shape[1] * count_tokens([shape[0], *shape[2:]], patch, channels)
     frames = 1 if len(shape) == 4 else shape[1] if shape[2] == channels else shape[2]
     return math.prod([max(1, size // step) for size, step in zip((frames, *shape[-2:]), patch, strict=True)])
 
@@ -58,5 +58,5 @@ def image_and_text(arguments: dict[str, Any], texts: tuple[str, ...], patch: Gri
         is_list = not isinstance(value, Tensor)
         latents = [x for x in tensors_in(value) if x.is_floating_point() and x.dim() + is_list > 2]
         if lengths and latents and name not in texts:
-            return [min([_count_tokens(x, is_list, patch, channels) for x in latents]), 2 * sum(lengths)]
+            return [min([count_tokens([*x.shape], patch, channels, is_list) for x in latents]), 2 * sum(lengths)]
     return []
