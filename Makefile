@@ -21,6 +21,7 @@ CORE := tests/test_layout.py tests/ops/test_steps.py tests/ops/test_attention.py
   tests/layers/test_cache.py tests/layers/test_layers.py tests/integrations/test_sparsify.py
 QUICK := $(CORE) tests/test_reference.py tests/ops/test_records.py tests/quantization \
   $(addprefix tests/integrations/test_,steps.py hosts.py kept_orders.py plans.py families.py text.py)
+SERVERS := vllm-omni==0.30.0 sglang==1.0.1
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 # Without CANN, torch_npu would break `import torch`.
@@ -30,10 +31,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # Huge pages spare the compilers and the tests most of their page faults.
 test: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
 
-.PHONY: test test-quick test-oldest reference test-kernels test-device sanitize-cuda lint format demo install tritons cross-tools
+.PHONY: test test-quick test-oldest reference test-kernels test-device test-comfyui sanitize-cuda lint format demo install tritons servers cross-tools
 
 test:
-	$(MAKE) --no-print-directory --jobs 3 install lint tritons cross-tools
+	$(MAKE) --no-print-directory --jobs 3 install lint tritons servers cross-tools
 	PATH="$(BIN):$$PATH" OMP_WAIT_POLICY=passive \
 	  $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
@@ -62,6 +63,10 @@ test-kernels:
 test-device:
 	$(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --editable .
 	OMP_NUM_THREADS=2 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "cuda or npu" $(ARGS)
+
+# `make test-comfyui COMFYUI=path` runs the node in that checkout. $(PYTHON) must have mindiesd and what ComfyUI needs.
+test-comfyui:
+	$(PYTHON) tests/integrations/real_comfyui.py "$(COMFYUI)"
 
 # Each tensor gets an allocation of its own, so that an access past its end is seen.
 sanitize-cuda:
@@ -100,6 +105,16 @@ tritons: $(foreach end,$(TRITONS),$(VENV)/triton-$(end)/$(TRITON_$(end)).done)
 $(VENV)/triton-%.done: | $(VENV)/requirements.done
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(@D) triton==$(basename $(@F))
+	touch $@
+
+servers: $(VENV)/servers/$(subst =,,$(subst $() ,_,$(SERVERS))).done
+
+# The tests import a few of their Python modules, so one platform's wheels serve everywhere.
+$(VENV)/servers/%.done: | $(VENV)/requirements.done
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $(@D) \
+	  --python-version 3.11 --platform manylinux_2_34_x86_64 $(SERVERS)
+	find $(@D) -type f ! -name '*.py' -delete
 	touch $@
 
 # The tests run the other architecture's CPU kernels under qemu.

@@ -46,7 +46,7 @@ class _ForwardCall:
     def __init__(self, run: _Run, model: Any, sigma: float, inputs: dict[str, Any], previous: Any) -> None:
         x, text = inputs["x"], inputs["context"]
         step = Step(sum(sigma <= later * _MARGIN for later in run.sigmas[1:]), len(run.sigmas))
-        sizes = image_and_text(inputs, text_names(tuple(inputs)), patching_of(model)[0], 0)
+        sizes = image_and_text(inputs, text_names(tuple(inputs), has_text=True), patching_of(model)[0], 0)
         given = [each for each in (x, text) if isinstance(each, Tensor)]
         branch = None if torch.is_grad_enabled() else run.orders.branch_for(step, given)
         self.context = Context(step, Layout(ANY, sizes[0], ANY, sizes[1]) if sizes else None, branch)

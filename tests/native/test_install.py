@@ -18,6 +18,7 @@ def test_an_isolated_build_uses_the_users_torch(installed):
     assert result.stdout.strip() == str(installed.packages / "mindiesd/_native/prebuilt")
     assert (installed.packages / "torch").is_symlink()
     assert (installed.packages / "mindiesd/py.typed").exists()
+    assert (installed.packages / "mindiesd_plugins.py").exists()
     report = json.loads(run(installed.folder / "bin/mindiesd", "info", "--json", env=installed.variables).stdout)
     assert report["build"]["torch"] == torch.__version__
     assert report["npu"] == {"status": "unavailable: torch_npu is not installed", "built": False}
