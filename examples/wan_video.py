@@ -1,10 +1,12 @@
-"""Generates a video with a Wan checkpoint and sparse attention. Needs diffusers, transformers and imageio[ffmpeg]."""
+"""Shows what sparse attention does to a Wan checkpoint's video: a table, a picture and the videos.
+
+Needs diffusers, transformers, matplotlib and imageio[ffmpeg].
+"""
 
 import argparse
-import os
+import importlib
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +23,17 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", help="a folder, or a name such as Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
     parser.add_argument("--prompt", default="A red fox trots through fresh snow at sunrise.")
-    parser.add_argument("--output", type=Path, default=Path("wan.mp4"))
+    parser.add_argument("--output", type=Path, default=Path("wan-comparison"), help="a folder")
     parser.add_argument("--height", type=int, default=480)
     parser.add_argument("--width", type=int, default=832)
     parser.add_argument("--frames", type=int, default=81)
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--sparsity", type=float, default=0.8)
-    parser.add_argument("--method", default="clustered", help="or rainfusion")
+    parser.add_argument("--sparsity", type=float, nargs="+", default=[0.7, 0.8, 0.9])
+    parser.add_argument("--method", help="clustered, the default, or rainfusion")
     parser.add_argument("--min-tokens", type=int, help="shorter attention stays dense")
     parser.add_argument("--dense-steps", type=int, help="how many of the first steps stay dense; a fifth by default")
-    parser.add_argument("--dense", action="store_true", help="leave attention dense, to compare")
-    options = parser.parse_args()
-    if not os.access(options.output.parent, os.W_OK):
-        parser.error(f"cannot write into {options.output.parent}")
-    return options
+    return parser.parse_args()
 
 
 def load(checkpoint: str) -> Any:
@@ -50,37 +48,42 @@ def load(checkpoint: str) -> Any:
         sys.exit(f"Could not load {checkpoint}: {error}")
 
 
-def main() -> None:
-    options = parse_options()
+def save_video(frames: torch.Tensor, path: Path) -> None:
     from diffusers.utils import export_to_video
 
-    with tempfile.TemporaryDirectory() as folder:  # fail now, rather than after the video has been generated
-        export_to_video([torch.zeros(16, 16, 3).numpy()] * 2, str(Path(folder, options.output.name)))
-    pipeline = load(options.checkpoint)
-    sparse = None
-    if not options.dense:
-        settings = {name: getattr(options, name) for name in ("sparsity", "method", "min_tokens", "dense_steps")}
-        try:
-            sparse = mindiesd.sparsify(pipeline, **settings)
-        except mindiesd.ParametersInvalid as error:
-            sys.exit(str(error))
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a failed export keeps an earlier video
+        export_to_video(list(frames.numpy()), str(Path(folder, path.name)), fps=16, quality=9)
+        Path(folder, path.name).replace(path)
 
-    start = time.perf_counter()
-    result = pipeline(
-        options.prompt,
-        height=options.height,
-        width=options.width,
-        num_frames=options.frames,
-        num_inference_steps=options.steps,
-        generator=torch.Generator().manual_seed(options.seed),
-    )
-    seconds = time.perf_counter() - start
-    with tempfile.TemporaryDirectory(dir=options.output.parent) as folder:  # a failed export keeps an earlier video
-        export_to_video(result.frames[0], str(Path(folder, options.output.name)), fps=16)
-        Path(folder, options.output.name).replace(options.output)
-    if sparse is not None:
-        print(sparse.report())
-    print(f"Generated {len(result.frames[0])} frames in {seconds:.1f} s, and saved them to {options.output}")
+
+def main() -> None:
+    options = parse_options()
+    try:  # fail now, rather than after the videos have been generated
+        importlib.import_module("matplotlib")
+        options.output.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=options.output) as folder:
+            save_video(torch.zeros(2, 16, 16, 3), Path(folder, "trial.mp4"))
+    except (ImportError, OSError) as error:
+        sys.exit(f"Could not write videos and a picture into {options.output}: {error}")
+    pipeline = load(options.checkpoint)
+    pipeline.set_progress_bar_config(disable=True)
+    sizes = {"height": options.height, "width": options.width, "num_frames": options.frames}
+
+    def job() -> Any:
+        generator = torch.Generator().manual_seed(options.seed)
+        return pipeline(options.prompt, **sizes, num_inference_steps=options.steps, generator=generator)
+
+    shared = {name: x for name in ("method", "min_tokens", "dense_steps") if (x := getattr(options, name)) is not None}
+    try:
+        result = mindiesd.evaluate(pipeline, job, *({"sparsity": x} | shared for x in options.sparsity))
+    except mindiesd.ParametersInvalid as error:
+        sys.exit(str(error))
+    print(f"With {result.rows[-1].name}:\n{result.rows[-1].report}\n\n{result}")
+    save_video(result.dense.output, options.output / "dense.mp4")
+    for row in result.rows:
+        save_video(row.output, options.output / f"sparsity-{row.settings['sparsity']}.mp4")
+    result.plot(options.output / "comparison.png")
+    print(f"The videos and comparison.png are in {options.output}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Fast, checked operators for diffusion transformers on Ascend NPU, CPU and CUDA."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 # First: it imports torch in a way that survives a broken torch_npu, and registers the operators.
 from ._native import loader as _loader  # noqa: F401
@@ -40,6 +40,7 @@ __all__ = [
     "attention_forward",
     "attention_forward_varlen",
     "calibrate",
+    "evaluate",
     "fast_layernorm",
     "get_activation_layer",
     "layernorm_scale_shift",
@@ -54,7 +55,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name == "probe":  # a tool, which most programs never need
+def __getattr__(name: str) -> Any:
+    """Imports the tools, which most programs never need."""
+    if name == "evaluate":
+        return importlib.import_module(".evaluation", __name__).evaluate
+    if name == "probe":
         return importlib.import_module(".probe", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

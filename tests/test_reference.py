@@ -5,7 +5,7 @@ import inspect
 import re
 from pathlib import Path
 
-PACKAGES = ("", ".ops", ".layers", ".quantization", ".utils", ".compilation", ".probe")
+PACKAGES = ("", ".ops", ".layers", ".quantization", ".utils", ".compilation", ".probe", ".evaluation")
 MODULES = [f"mindiesd{name}" for name in (*PACKAGES, ".integrations.sparsify", ".integrations.distributed")]
 
 

@@ -2,7 +2,6 @@ import os
 import runpy
 import sys
 
-import diffusers.utils
 import imageio
 import numpy
 import pytest
@@ -37,29 +36,21 @@ def save_tiny_wan_2_2(folder):
 
 def test_wan_video(tmp_path, monkeypatch, capsys):
     save_tiny_wan_2_2(tmp_path / "wan")
-    videos, export = [], diffusers.utils.export_to_video
-
-    def keep_and_export(frames, *args, **kwargs):
-        videos.append(frames)
-        export(frames, *args, **kwargs)
-
-    monkeypatch.setattr(diffusers.utils, "export_to_video", keep_and_export)
-    sizes = ("--height", 128, "--width", 128, "--frames", 17, "--steps", 3, "--min-tokens", 0)
-    for choice in (["--dense"], []):
-        run_wan_example(monkeypatch, tmp_path / "wan", *sizes, "--output", tmp_path / "out.mp4", *choice)
-    assert numpy.stack(imageio.v2.mimread(tmp_path / "out.mp4")).shape == (17, 128, 128, 3)
-    dense, sparse = videos[1::2]  # each run first tries the writer
-    assert 0 < numpy.linalg.norm(sparse - dense) < 0.1 * numpy.linalg.norm(dense - dense.mean())
-    rows = [line.split() for line in capsys.readouterr().out.splitlines() if "blocks.1.attn1" in line]
-    assert [row[:4] for row in rows] == [
-        ["transformer.blocks.1.attn1", "320", "2", "2"],
+    sizes = ("--height", 128, "--width", 128, "--frames", 17, "--steps", 2, "--min-tokens", 0)
+    run_wan_example(monkeypatch, tmp_path / "wan", *sizes, "--output", tmp_path / "out", "--sparsity", 0.8)
+    assert sorted(x.name for x in (tmp_path / "out").iterdir()) == ["comparison.png", "dense.mp4", "sparsity-0.8.mp4"]
+    assert numpy.stack(imageio.v2.mimread(tmp_path / "out/sparsity-0.8.mp4")).shape == (17, 128, 128, 3)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [row[:4] for row in rows if row and "blocks.1.attn1" in row[0]] == [
+        ["transformer.blocks.1.attn1", "320", "0", "2"],
         ["transformer_2.blocks.1.attn1", "320", "2", "0"],
     ]
+    assert 30 < next(float(row[2]) for row in rows if row[:1] == ["sparsity=0.8,"]) < 200
 
 
 def test_wan_video_without_a_checkpoint(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="Could not load"):
-        run_wan_example(monkeypatch, tmp_path)
+        run_wan_example(monkeypatch, tmp_path, "--output", tmp_path)
 
 
 def test_torchrun():

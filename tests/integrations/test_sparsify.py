@@ -241,6 +241,17 @@ def test_the_report():
     assert str(sparse.report()).splitlines()[1].split()[:5] == ["Calls", "256", "2", "1", "50.0%"]
 
 
+def test_the_report_folds_like_rows_and_gives_a_total():
+    model = Toy((1.0,) * 6)
+    with sparsify(model, 0.75, **SMALL | {"dense_layers": [0, 3]}, dense_steps=1) as sparse:
+        for index in range(2):
+            with sparse.step(index):
+                model(tokens(batch=1 + index))
+    _, dense, folded, total = str(sparse.report()).splitlines()
+    assert (dense.split()[0], folded.split()[0]) == ("blocks.{0,3}", "blocks.{1-2,4-5}")
+    assert sparse.report().saved == pytest.approx(0.75 * 4 / 6 * 2 / 3) and "33.3%" in total
+
+
 def test_the_report_survives_function_transforms():
     def loss(x):
         return model(x, attn_mask=torch.ones(1, TOKENS, dtype=torch.bool)).square().sum()

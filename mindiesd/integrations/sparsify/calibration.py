@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 
 from ..._arguments import as_float
-from ..._pipelines import models_in
 from ...utils import ParametersInvalid
 from .call import AttentionCall
-from .entry import Sparsified, default_settings
+from .entry import Sparsified, default_settings, left_as_it_was
 from .estimates import try_sparsities
 from .layer import Context, Peers, SparseLayer
-from .models.watcher import install, sparsified_in
 from .pieces import Piece
 from .plan import LayerPlan, Plan
 from .policy import UNKNOWN, Policy, Steps
-from .report import LOCK
+from .report import LOCK, progress_bar
 
 # Below the first, finding the blocks costs about as much as dropping them saves.
 SPARSITIES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97)
@@ -71,7 +69,7 @@ class _TrialLayer(SparseLayer):
         done = (order.index(self) + 1) / max(self.peers.depth, len(order)) + (
             0 if step.total == UNKNOWN else step.number
         )
-        self.progress.update(self.progress.task_ids[0], total=max(step.total, 1), completed=done, layer=self.name)
+        self.progress.update(self.progress.task_ids[0], total=max(step.total, 1), completed=done, detail=self.name)
         return dense()
 
     def plan(self, max_error: float) -> tuple[LayerPlan, float]:
@@ -81,14 +79,6 @@ class _TrialLayer(SparseLayer):
         error = math.floor(max(error for _, error, _ in best.values()) * 1e4) / 1e4
         plan = LayerPlan(self.name, sparsities[:1] if len(set(sparsities)) == 1 else sparsities, error)
         return plan, sum(saved for *_, saved in best.values())
-
-
-def _progress_bar() -> Any:
-    from rich import progress
-    from rich.console import Console
-
-    columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[layer]}", markup=False))
-    return progress.Progress(*columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False)
 
 
 def calibrate(
@@ -133,19 +123,13 @@ def calibrate(
             "order_lifetime": order_lifetime,
         },
     )
-    earlier, progress = [x for part in models_in(model).values() for x in sparsified_in(part)], _progress_bar()
-    # Two ranges make the steps matter, so that they are counted.
-    sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress))
-    try:
+    with left_as_it_was(model), progress_bar() as progress:
+        # Two ranges make the steps matter, so that they are counted.
+        sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress))
         sparse._requests.warns = False
-        with progress:
-            task = progress.add_task("Calibrating", total=None, layer="")
-            run()
-            progress.update(task, total=1, completed=1, layer="")
-    finally:
-        sparse.remove()
-        for denoiser in earlier:
-            install(denoiser)
+        task = progress.add_task("Calibrating", total=None, detail="")
+        run()
+        progress.update(task, total=1, completed=1, detail="")
 
     tried = [layer for layer in sparse._layers_that_ran() if isinstance(layer, _TrialLayer) and layer.ranges]
     if not tried:

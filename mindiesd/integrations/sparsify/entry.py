@@ -1,5 +1,6 @@
 """`sparsify`, and the handle that it returns."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,22 @@ from .report import Report
 
 def default_settings(target: object) -> Settings:
     return Settings(dense_steps=(0.2 if has_scheduler(target) else 0, 0))
+
+
+@contextlib.contextmanager
+def left_as_it_was(target: object) -> Iterator[None]:
+    """Makes the model dense for a `with` block, and then puts back what an earlier `sparsify` had installed."""
+    models = models_in(target).values()
+    earlier = [denoiser for model in models for denoiser in sparsified_in(model)]
+    try:
+        for denoiser in earlier:
+            uninstall(denoiser)
+        yield
+    finally:
+        for denoiser in [denoiser for model in models for denoiser in sparsified_in(model)]:
+            uninstall(denoiser)
+        for denoiser in earlier:
+            install(denoiser)
 
 
 def _parts(target: object) -> Iterator[tuple[str, Module, dict[str, Module]]]:

@@ -3,9 +3,11 @@
 import io
 import itertools
 import math
+import re
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from ..._attention.tables import count_blocks
 
 LOCK = threading.RLock()  # for all counts, which concurrent requests share
 _first_calls = itertools.count()
+_NUMBER = re.compile(r"(\d+)")
 
 
 @dataclass(frozen=True)
@@ -25,26 +28,73 @@ class LayerReport:
     kept: float  # the share of pairs of blocks that were computed, in sparse and dense calls together
     reason: str | None  # why calls were dense
     error: float | None  # with `measure=True`: the relative error of its sparse calls together
+    pairs: int  # of blocks, which dense attention would have computed
 
 
 @dataclass(frozen=True)
 class Report:
     layers: tuple[LayerReport, ...]  # in running order
 
+    @property
+    def kept(self) -> float:
+        """The share of all attention's pairs of blocks that were computed, with the dense steps and layers."""
+        pairs = sum(x.pairs for x in self.layers)
+        return sum(x.kept * x.pairs for x in self.layers) / pairs if pairs else 1.0
+
+    @property
+    def saved(self) -> float:
+        return 1 - self.kept
+
     def __str__(self) -> str:
         if not self.layers:
             return "No attention has run."
-        rows = [
-            (x.name, x.tokens, x.sparse_calls, x.dense_calls, f"{x.kept:.1%}", _error_text(x.error), x.reason or "")
-            for x in self.layers
-        ]
-        return table(("layer", "tokens", "sparse calls", "dense calls", "kept", "error", "dense because of"), rows)
+        alike: dict[tuple[Any, ...], list[LayerReport]] = {}
+        for x in self.layers:
+            key = (x.tokens, x.sparse_calls, x.dense_calls, x.reason or "", *_NUMBER.split(x.name)[::2])
+            alike.setdefault(key, []).append(x)
+        rows = []
+        for key, layers in alike.items():
+            kept, errors = [x.kept for x in layers], [x.error for x in layers if x.error is not None]
+            rows.append((_folded_name(layers), *key[:3], _span(kept, ".1%"), _span(errors, ".3f"), key[3]))
+        lines = [table(("layer", "tokens", "sparse calls", "dense calls", "kept", "error", "dense because of"), rows)]
+        if (worst := max(self.layers, key=lambda x: _nan_last(x.error or 0))).error and len(rows) < len(self.layers):
+            lines.append(f"The largest error is that of {worst.name}.")
+        return "\n".join([*lines, f"In total, {self.saved:.1%} of attention's work was saved."])
 
     __repr__ = __str__
 
 
-def _error_text(error: float | None) -> str:
-    return "" if error is None else f"{error:.3f}"
+def _nan_last(x: float) -> float:
+    return math.inf if math.isnan(x) else x
+
+
+def _span(values: list[float], form: str) -> str:
+    ends = [format(end(values, key=_nan_last), form) for end in (min, max) if values]
+    return " to ".join(dict.fromkeys(ends))
+
+
+def _folded_name(layers: list[LayerReport]) -> str:
+    """Gives a name such as `blocks.{1-3,7}.attn1`."""
+    name = ""
+    for parts in zip(*(_NUMBER.split(x.name) for x in layers), strict=True):
+        if len(set(parts)) == 1:
+            name += parts[0]
+            continue
+        numbers = enumerate(sorted(set(map(int, parts))))
+        runs = [[number for _, number in run] for _, run in itertools.groupby(numbers, lambda x: x[1] - x[0])]
+        name += "{" + ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs) + "}"
+    return name
+
+
+def progress_bar() -> Any:
+    """Its tasks need the field `detail`."""
+    from rich import progress
+    from rich.console import Console
+
+    detail = progress.TextColumn("{task.fields[detail]}", markup=False)
+    columns = (*progress.Progress.get_default_columns()[:3], progress.TimeElapsedColumn(), detail)
+    options: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False, "refresh_per_second": 2}
+    return progress.Progress(*columns, console=Console(stderr=True), **options)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -126,4 +176,5 @@ class Tally:
                 kept=kept / self.pairs if self.pairs else 1.0,
                 reason="; ".join(self.reasons) or None,
                 error=error if measured else None,
+                pairs=self.pairs,
             )
