@@ -268,11 +268,30 @@ def test_checkpointing_repeats_each_call_at_its_own_step_or_refuses():
         gradient(again, plain)
 
 
+@pytest.mark.parametrize(
+    "change", [lambda model, sparse: sparse.remove(), lambda model, _: sparsify(model, 0.3, **SMALL)]
+)
+@torch.enable_grad()
+def test_a_change_before_the_backward_pass_of_a_checkpoint_around_the_model(change):
+    def gradient(reentrant, change=lambda *_: None):
+        model, x = Toy((1.0,)), tokens().requires_grad_()
+        sparse = sparsify(model, **SMALL)
+        loss = checkpoint(model, x, use_reentrant=reentrant).square().sum()
+        change(model, sparse)
+        loss.backward()
+        return x.grad
+
+    assert_close(gradient(False, change), gradient(True))
+    with pytest.raises(ModelExecError, match="reentrant"):
+        gradient(True, change)
+
+
 @torch.enable_grad()
 def test_training_has_no_steps():
     model = Toy((1.0,)).train()
     with sparsify(model, **SMALL, dense_steps=2):
         assert pattern(is_sparse(model, timestep) for timestep in (500, 900, 100)) == "SSS"
+        assert is_sparse(lambda x, t: checkpoint(model, x.requires_grad_(), t, use_reentrant=True), 1000)
 
 
 def test_what_the_device_refuses_fails_in_the_first_step():

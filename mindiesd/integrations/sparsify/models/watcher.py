@@ -14,9 +14,11 @@ from ...._torch import (
     autograd_engine,
     call_with_undone_effects,
     current_autograd_node,
+    forward_grad_enabled,
     outside_the_compiler,
     tree_leaves,
 )
+from ....utils import ModelExecError
 from ..hosts.diffusers import context_parallelism, refuse_backward
 from ..hosts.diverting import restore_all
 from ..hosts.intercept import run_under, watch_kernels
@@ -24,11 +26,13 @@ from . import compiled
 from .denoiser import Denoiser, ForwardCall, Role
 from .handles import HasHandle
 from .interception import UNSEEN, LayerInterceptor, is_exporting, is_tracing, sequences_in
+from .text import tensors_in
 from .thread import thread
 from .wrapping import Wrapping, wrapping_of
 
 _lock = threading.RLock()
 _in_use: weakref.WeakSet[Denoiser] = weakref.WeakSet()
+_holds: "weakref.WeakSet[_Hold]" = weakref.WeakSet()
 
 
 def _forward(watcher: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,24 +139,40 @@ class _Hold:
                 _unwrap_idle(self.call.denoiser)
 
 
-_holds: weakref.WeakSet[_Hold] = weakref.WeakSet()
-
-
 def _enter(watcher: Watcher, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Hold | bool:
     """Returns a hold if the module begins a forward call, and otherwise whether it is a part of one."""
     resumed: Any = thread.resumed and current_autograd_node() is not None and thread.resumed()
     call, denoiser, hold = thread.call or (resumed and resumed.call), watcher.denoiser, None
     is_part = call and watcher.module in call.denoiser.layers
     if not is_part or (watcher.module is call.denoiser.model and call is thread.call):
+        if resumed and watcher.module is resumed.call.denoiser.model:
+            denoiser = resumed.call.denoiser
         if denoiser is None:
             return False
-        inputs = denoiser.gather(watcher.arguments(args, kwargs), not watcher.is_root)
-        call = denoiser.begin(inputs, None if watcher.is_root else watcher.module)
+        entered = None if watcher.module is denoiser.model else watcher.module
+        inputs = denoiser.gather(watcher.arguments(args, kwargs), entered is not None)
+        # This tells a reentrant checkpoint's first pass from inference.
+        if not (torch.is_grad_enabled() or forward_grad_enabled() or torch.is_inference_mode_enabled()):
+            _refuse_change(denoiser, tensors_in([*args, *kwargs.values()]))
+            inputs = inputs._replace(continued=[], trains=denoiser.model.training)
+        call = denoiser.begin(inputs, entered)
         hold = _Hold(call)
         watch_kernels()
     if call is not thread.call:
         thread.call, thread.encoded = call, compiled.encode(call)
     return hold or True
+
+
+def _refuse_change(denoiser: Denoiser, inputs: list[Tensor]) -> None:
+    """Within a reentrant checkpoint a call has no graph that could keep its settings, but its inputs have one."""
+
+    def check(gradient: Tensor) -> None:
+        hook.remove()
+        if installed_at(denoiser.model) is not denoiser:
+            raise ModelExecError("a reentrant checkpoint around a sparse model needs backward() before remove()")
+
+    if (x := next((x for x in inputs if x.requires_grad), None)) is not None:
+        hook = x.register_hook(check)
 
 
 def _leave(watcher: Watcher, hold: _Hold, output: Any) -> None:
