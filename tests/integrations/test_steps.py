@@ -137,7 +137,9 @@ def test_a_bare_model_whose_timesteps_round_alike():
         assert pattern(pipeline(4)) == "..SS"
 
 
-def test_a_pipeline_that_runs_the_blocks_itself_with_a_scheduler_of_its_own():
+def test_a_pipeline_that_runs_the_blocks_itself_with_a_scheduler_of_its_own(monkeypatch):
+    monkeypatch.setattr("mindiesd.integrations.sparsify.models.watcher._in_use", set())  # other tests' models
+
     class Scheduler:
         timesteps = torch.linspace(1000, 200, 5)
 

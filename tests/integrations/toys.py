@@ -64,7 +64,7 @@ class Pipeline:
         for index, timestep in enumerate(self.scheduler.timesteps[begin:]):
             for _ in range(2):  # guidance
                 out = self.transformer(x, timestep.bfloat16())
-            found.append(not torch.equal(out, Toy((1.0,))(x)))
+            found.append(not torch.equal(out, self.vae(x)))  # which has the same weights
             self.scheduler.step(out, timestep, x)
             after_step(index)
         self.vae(x)
