@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -89,7 +89,7 @@ def _piece(queries: int, keys: int, layout: Layout, settings: Settings, *positio
 
 
 def _cut_segments(call: AttentionCall, layout: Layout, settings: Settings) -> list[Piece]:
-    q_ends, k_ends = call.segments or ((), ())
+    q_ends, k_ends = cast(Any, call.segments)
     if isinstance(q_ends, Tensor) and isinstance(k_ends, Tensor):
         q_ends, k_ends = torch.stack([q_ends, k_ends]).tolist()
     # Queries after the last sample see no keys.

@@ -1,6 +1,7 @@
 """One record for each family of models that we know: its layers over the image or video, its text and its grid."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -156,7 +157,7 @@ UNKNOWN_FAMILY = Family("unknown", "either", reader="count")
 _FAMILIES = [
     Family("Wan", "none", *_WAN, _latents),
     Family("HunyuanVideo", "after", _named(_3D, "HunyuanVideo HunyuanVideo15"), _JOINT, _latents),
-    Family("CogVideoX", "before", _named(_3D, "CogVideoX"), _OWN, lambda *given: _latents(*given, frame_axis=1)),
+    Family("CogVideoX", "before", _named(_3D, "CogVideoX"), _OWN, functools.partial(_latents, frame_axis=1)),
     Family("Mochi", "after", _named(_3D, "Mochi"), _OWN, _latents),
     Family("LTX", "none", _named(_3D, "LTXVideo LTX2Video"), _OWN, _stated_sizes),
     Family("MiniMax-H3", "none", _named(_3D, "MiniMaxH3"), _JOINT, _packed_positions, "positions", True),

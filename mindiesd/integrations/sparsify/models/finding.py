@@ -38,7 +38,7 @@ def _has_processor(module: Module) -> bool:
     return hasattr(type(module), "set_processor") and hasattr(module, "processor")
 
 
-def plainly_attends(module: Module) -> bool:
+def plainly_attends(module: Any) -> bool:
     return (
         _has_processor(module)
         or bool(re.search("attention|attn", type(module).__name__, re.IGNORECASE))
@@ -50,7 +50,7 @@ def _holds_attention(module: Module) -> bool:
     return not _has_processor(module) and any(plainly_attends(x) for x in module.modules() if x is not module)
 
 
-def _may_attend(module: Module) -> bool:
+def _may_attend(module: Any) -> bool:
     if wraps_a_compiled_module(module) or isinstance(module, torch.jit.ScriptModule):
         return False
     if plainly_attends(module) or isinstance(module, _FUSED):
