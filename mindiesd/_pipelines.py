@@ -41,12 +41,9 @@ def parameter_names(cls: type) -> tuple[str, ...]:
 def _is_denoiser(name: str, part: object) -> bool:
     if not isinstance(part, Module) or _OTHER_PART.search(name):
         return False
-    takes_timestep = any(not set(TIMESTEP_NAMES).isdisjoint(parameter_names(type(x))) for x in _members(part))
+    members = part.children() if isinstance(part, (torch.nn.ModuleList, torch.nn.ModuleDict)) else [part]
+    takes_timestep = any(not set(TIMESTEP_NAMES).isdisjoint(parameter_names(type(x))) for x in members)
     return takes_timestep or name in ("prior", "decoder", "model") or any(map(_DENOISER.fullmatch, name.split(".")))
-
-
-def _members(part: Module) -> list[Module]:
-    return list(part.children()) if isinstance(part, (torch.nn.ModuleList, torch.nn.ModuleDict)) else [part]
 
 
 def _denoisers_in(pipeline: Any) -> dict[str, Module]:

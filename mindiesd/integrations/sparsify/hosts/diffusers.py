@@ -75,8 +75,7 @@ def context_parallelism(module: Module) -> Any:
 
 
 def ulysses_group(module: Module) -> Any:
-    context = context_parallelism(module)
-    return None if context is None else context._ulysses_mesh.get_group()
+    return (context := context_parallelism(module)) and context._ulysses_mesh.get_group()
 
 
 def refuse_backward(*_: Any) -> None:

@@ -1,10 +1,10 @@
 """Catches the calls of every host within one layer, in this thread alone. torch.compile traces all of it."""
 
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable
+from inspect import isfunction, signature
 from typing import Any, NamedTuple
 
 import torch
@@ -45,16 +45,13 @@ def watch_kernels() -> None:
     """Finds the kernels of the libraries that have been imported by now."""
     for host in HOSTS.values():
         kernel = kernel_of(host)
-        if inspect.isfunction(kernel):
-            divert(kernel, functools.partial(_on_call, host._replace(parameters=_positional_names(kernel))))
+        if isfunction(kernel):
+            names = tuple(name for name, x in signature(kernel).parameters.items() if x.kind <= x.POSITIONAL_OR_KEYWORD)
+            divert(kernel, functools.partial(_on_call, host._replace(parameters=names)))
         elif (host.parameters or hasattr(kernel, "overloads")) and not any(kernel is known for known, _ in _operators):
             overload = getattr(kernel, "default", None)
             names = host.parameters or tuple(x.name for x in schema_of(overload).arguments)
             _operators.extend((x, host._replace(parameters=names)) for x in (kernel, overload) if x is not None)
-
-
-def _positional_names(function: Any) -> tuple[str, ...]:
-    return tuple(x.name for x in inspect.signature(function).parameters.values() if x.kind <= x.POSITIONAL_OR_KEYWORD)
 
 
 def _on_call(host: Host, function: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

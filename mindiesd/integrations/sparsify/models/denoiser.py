@@ -52,7 +52,7 @@ class ForwardCall:
     context: Context
     serial: int = dataclasses.field(default_factory=lambda: next(_serials))
     stated: Step | None = None
-    entered: set[Module] = dataclasses.field(default_factory=set)  # the modules that a pipeline has called directly
+    entered: set[Module | None] = dataclasses.field(default_factory=set)  # what a pipeline has called directly
 
     def repeated(self) -> "ForwardCall":
         """Gradient checkpointing runs the layers again, perhaps after other forward calls."""
@@ -146,11 +146,9 @@ class Denoiser(HasHandle):
         goes_on = call and call.denoiser is self and entered not in call.entered and call.stated == thread.stated
         if entered is None or not goes_on:
             call = ForwardCall(self, self._context(inputs, entered is not None), stated=thread.stated)
-        if not call.context.counts:
-            return call
-        if entered is not None:
+        if call.context.counts:
             call.entered.add(entered)
-        self.requests.current().call = call
+            self.requests.current().call = call
         return call
 
     def _context(self, inputs: Inputs, is_direct: bool) -> Context:

@@ -150,7 +150,7 @@ _2D, _3D = "Transformer2DModel", "Transformer3DModel"
 _JOINT, _OWN = ("transformer_blocks.*.attn", "single_transformer_blocks.*.attn"), ("transformer_blocks.*.attn1",)
 _WAN = _named(_3D, "Wan WanVACE WanAnimate ChronoEdit SkyReelsV2"), ("vace_blocks.*.attn1", "blocks.*.attn1")
 _TEXT_FIRST = "AuraFlow Bria BriaFibo Chroma CogView3Plus CogView4 Flux3 Krea2 LongCatImage Lumina2 OvisImage"
-_TEXT_LAST = _named(_2D, "ErnieImage HiDreamImage HunyuanImage")
+_TEXT_LAST = (*_named(_2D, "ErnieImage HiDreamImage HunyuanImage"), "SD3ControlNetModel")
 _TEXT_LAST += _named(_3D, "HunyuanVideoFramepack JoyImageEdit JoyImageEditPlus MotifVideo PAN2")
 
 UNKNOWN_FAMILY = Family("unknown", "either", reader="count")
@@ -170,7 +170,7 @@ _FAMILIES = [
     Family("GLM-Image", "before", _named(_2D, "GlmImage"), (), _latents),  # its KV cache comes before the text
     # The rule for unknown models would keep these models' text exact too. Knowing its side spares the other end.
     Family("text first", "before", _named(_2D, _TEXT_FIRST) + _named(_3D, "ConsisID EasyAnimate"), reader="count"),
-    Family("text last", "after", (*_TEXT_LAST, "SD3ControlNetModel"), reader="count"),
+    Family("text last", "after", _TEXT_LAST, reader="count"),
     Family("text apart", "none", _named(_3D, "Helios"), reader="count"),
     UNKNOWN_FAMILY,
 ]

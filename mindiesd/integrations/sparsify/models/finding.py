@@ -46,10 +46,6 @@ def plainly_attends(module: Any) -> bool:
     )
 
 
-def _holds_attention(module: Module) -> bool:
-    return not _has_processor(module) and any(plainly_attends(x) for x in module.modules() if x is not module)
-
-
 def _may_attend(module: Any) -> bool:
     if wraps_a_compiled_module(module) or isinstance(module, torch.jit.ScriptModule):
         return False
@@ -59,7 +55,8 @@ def _may_attend(module: Any) -> bool:
         return False
     # Watching a module slows every operation within it, so one that leaves attention to its children is spared.
     functions = _names_in_code(module.__class__) - dict(module.named_children()).keys()
-    return not _holds_attention(module) or any(re.search("atten|attn|sdpa", name.lower()) for name in functions)
+    holds_attention = any(map(plainly_attends, module.modules()))
+    return not holds_attention or any(re.search("atten|attn|sdpa", name.lower()) for name in functions)
 
 
 def innermost(names: list[str]) -> list[str]:

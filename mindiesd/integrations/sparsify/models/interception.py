@@ -68,10 +68,9 @@ class LayerInterceptor(Interceptor):
         return other[0] if own and other and keys == own[0] + other[0] else 0
 
     def _exclusion(self, call: AttentionCall) -> str | None:
-        kind, obstacle = self.watcher.role.kind, call.obstacle()
-        if obstacle is not None:
+        if (obstacle := call.obstacle()) is not None:
             return obstacle
-        queries, keys = call.query.shape[2], call.key.shape[2]
+        kind, queries, keys = self.watcher.role.kind, call.query.shape[2], call.key.shape[2]
         _, other, unnamed = self.sequences
         others = other if keys == queries else [] if kind == "self" else other + unnamed
         is_other = any(keys == length for length in others) and (call.segments or not self._joined_text(keys))
