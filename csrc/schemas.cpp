@@ -83,7 +83,7 @@ const Schema kSteps[] = {
     // attend.py
     {"attend",
      "(Tensor query, Tensor key, Tensor value, Tensor? blocks, Tensor? counts, Tensor? key_means, Tensor? value_means, "
-     "Tensor? bias, Tensor? slope, SymInt block, int group, float scale, int inner_precise, bool wants_lse) -> "
+     "Tensor? bias, Tensor? slope, SymInt block, int group, float scale, bool wants_lse) -> "
      "(Tensor, Tensor)"},
     {"attend_backward",
      "(Tensor grad_out, Tensor grad_lse, Tensor query, Tensor key, Tensor value, Tensor out, Tensor lse, Tensor? "

@@ -76,7 +76,7 @@ struct AttentionOperators {
                              const OptionalTensor& blocks, const OptionalTensor& counts,
                              const OptionalTensor& key_means, const OptionalTensor& value_means,
                              const OptionalTensor& bias, const OptionalTensor& slope, int64_t block, int64_t group,
-                             double scale, int64_t /*inner_precise*/, bool wants_lse) {
+                             double scale, bool wants_lse) {
     const int64_t block_shape[] = {block, block};
     Attention call =
         check_attention({.query = query, .key = key, .value = value, .block_shape = block_shape, .scale = scale},

@@ -24,7 +24,6 @@ def attend(
     block: int,
     scale: float,
     means: Means | None = None,
-    inner_precise: int = 0,
     wants_lse: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Attends exactly to the blocks in `tables`, and through `means`, if given, to all the others. Tensors are BNSD.
@@ -32,9 +31,7 @@ def attend(
     Returns the result and its log-sum-exp, which may be used only if `wants_lse` is set.
     """
     stand_ins = means or (None,) * len(Means._fields)
-    return call_checked(
-        _ops.attend.default, query, key, value, *tables, *stand_ins, block, GROUP, scale, inner_precise, wants_lse
-    )
+    return call_checked(_ops.attend.default, query, key, value, *tables, *stand_ins, block, GROUP, scale, wants_lse)
 
 
 def empty_result(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -106,7 +106,7 @@ def attend_with(
 def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
     """Rounding is a staircase, so the gradient that can train a model is that of unrounded attention."""
     arguments = {name: value for name, value in a.items() if name not in ("precision", "rotate", "outputs")}
-    arguments |= {"group": GROUP, "inner_precise": 0, "wants_lse": False}
+    arguments |= {"group": GROUP, "wants_lse": False}
     grad = grads[0]
     if grad.device.type == "npu" and grad.dtype == torch.float32:  # as in the forward pass
         operands = [name for name in ("query", "key", "value", "key_means", "value_means") if a[name] is not None]

@@ -148,9 +148,8 @@ def sparse_attention(
         video_spans=video_spans,
         needs_grid=method.needs_grid,
     )
-    problem = Problem(
-        queries, keys, as_share(sparsity, "sparsity"), scale, precision, as_int(inner_precise, "inner_precise"), *_ranks
-    )
+    as_int(inner_precise, "inner_precise")
+    problem = Problem(queries, keys, as_share(sparsity, "sparsity"), scale, precision, *_ranks)
     if q.numel() == 0 or queries.video_tokens == 0 or keys.video_tokens == 0:
         return dense_attention(q, k, v, scale=scale).transpose(token_axis, 2).contiguous()
     return attend_sparsely(q, k, v, method, problem, tokens_first=token_axis == 1).out.transpose(token_axis, 2)

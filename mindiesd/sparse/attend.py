@@ -68,7 +68,7 @@ def attend_sparsely(
     order, (q, k, v, tables, means) = select_blocks(q, k, v, method, problem, order)
     block, scale, precision = problem.queries.block, problem.scale, problem.precision
     if precision == "bf16":
-        out, _ = attend(q, k, v, tables, means=means, block=block, scale=scale, inner_precise=problem.inner_precise)
+        out, _ = attend(q, k, v, tables, means=means, block=block, scale=scale)
     else:
         rotate = precision == "fp8"
         out = attend_8bit(q, k, v, tables, means=means, block=block, scale=scale, precision=precision, rotate=rotate)

@@ -21,7 +21,6 @@ class Problem(NamedTuple):
     sparsity: float
     scale: float
     precision: str = "bf16"  # which means no rounding, or one of the 8-bit PRECISIONS
-    inner_precise: int = 0
     group: Any = None  # the process group over which Ulysses has spread this layer's heads
     key_copies: int = 1  # how often Ulysses has repeated each key head, to have one for each rank
 

@@ -198,9 +198,7 @@ _LISTS = {
 _WINDOWS = {"tokens": 259, "starts": [3], "frames": [2], "heights": [8], "widths": [16], "block": _BLOCK}
 
 STEPS = (
-    Step(
-        "attend", lambda d: _attend_sample(d) | {"inner_precise": 0, "wants_lse": True}, _attend, is_differentiable=True
-    ),
+    Step("attend", lambda d: _attend_sample(d) | {"wants_lse": True}, _attend, is_differentiable=True),
     Step("attend_backward", _backward_sample, _attend_backward),
     Step("block_mask", lambda d: _LISTS | _blocking(d), lambda **_: _MASK),
     Step("block_lists", lambda d: {"mask": _MASK} | _blocking(d), lambda **_: tuple(_LISTS.values())),

@@ -70,7 +70,7 @@ BUDGETS = {
     "`clustered`, with a kept order": (with_a_kept_order, 220, 54.2),
     "`ada_bsa`": (sparse(sparse_type="ada_bsa"), 850, 85),
     "`rf_v2`, forward and backward": (trained(sparse(sparse_type="rf_v2")), 280, 43),
-    "`clustered`, forward and backward": (trained(sparse(sparse_type="clustered")), 5000, 500),
+    "`clustered`, forward and backward": (trained(sparse(sparse_type="clustered")), 1850, 297),
 }
 
 

@@ -56,7 +56,8 @@ def test_a_graph_can_capture_a_call_and_its_gradient(settings):
         torch.autograd.grad(out, q, out)
 
     train()  # as before any capture
-    captured(train)
+    with torch.npu.stream(torch.npu.Stream()):
+        captured(train)
 
 
 @pytest.mark.parametrize(

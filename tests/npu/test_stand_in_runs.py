@@ -27,8 +27,8 @@ CONFIGURATIONS = {
             *FP8,
             *QUANTIZED,
             "-k",
-            "(test_sample or test_attention or test_sparse.py or test_950 or test_flash or 8bit or fp8 or test_quantized"
-            " or (test_gradients.py and attention)) and not (long_masks or clusters)",
+            "(test_sample or test_attention or test_sparse.py or test_950 or test_flash or 8bit or fp8"
+            " or test_quantized or (test_gradients.py and attention)) and not (long_masks or clusters)",
         ],
     ),
     "first_generation": (

@@ -151,7 +151,7 @@ def test_gradients_through_several_tiles_of_means(scale, dtype):
     arguments |= zip(("key", "value"), draw(2, 1, 1, 1190, 9), strict=True)
     arguments |= zip(("key_means", "value_means"), draw(2, 1, 1, 298, 9), strict=True)
     arguments |= {"bias": draw(1, 1, 298, dtype=torch.float32), "slope": draw(1, 1, 9, 9).float() / 8}
-    ours = gradients(lambda a: internal.attend(**a, inner_precise=0, wants_lse=True), arguments, ())
+    ours = gradients(lambda a: internal.attend(**a, wants_lse=True), arguments, ())
     exact, plain = (gradients(attend_with_means, a, ()) for a in (in_float64(arguments), arguments))
     for found in zip(ours, exact, plain, strict=True):
         assert_accurate(*found, dtype)
