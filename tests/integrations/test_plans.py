@@ -25,7 +25,7 @@ SHARPNESS = (1.0, 0.5, 3.0, 300.0)  # the sharper attention is, the worse means 
 
 @pytest.mark.parametrize(("method", "block"), [("clustered", 16), ("clustered", 48), ("rainfusion", 16)])
 def test_the_estimate_is_the_kernels_error_when_it_takes_every_row(method, block, monkeypatch):
-    monkeypatch.setattr(estimates, "_SCORES_PER_STEP", 1)
+    monkeypatch.setitem(estimates.SCORES_PER_STEP, True, 1)
     (q, _, _), (_, k, v) = operands(247, heads=4), operands(247)
     geometry = Geometry(247, block, (Clip(7, 3, 8, 10),))
     request = (Clustered() if method == "clustered" else RainFusion(), Problem(geometry, geometry, 0.7, 0.3))

@@ -169,7 +169,7 @@ def sparsify(
         precision: `"mix"` or `"fp8"` computes the kept blocks in 8 bits. The default, `"bf16"`, rounds nothing.
         order_lifetime: The denoising steps for which clustered attention keeps an order. 1 keeps none.
         plan: From `calibrate`, or its file. It takes the place of `sparsity` and of the defaults.
-        measure: Estimate each call's error for the report, from 128 query rows that are computed exactly.
+        measure: Estimate each call's error for the report, from 256 query rows of each head that are computed exactly.
 
     Returns:
         A handle with `report()`, `remove()` and `step()`, which is also a context manager.

@@ -10,28 +10,32 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ..._attention.attend_8bit import attend_8bit
 from ..._attention.dense import dense_attention
 from ..._attention.means import GROUP, Means
-from ..._attention.tables import Blocking, BlockTables, count_blocks
+from ..._attention.tables import Blocking, BlockTables, count_blocks, pieces
 from ..._torch import without_autocast
 from ...sparse import Method, Order, Problem
-from ...sparse.method import Selection
+from ...sparse.attend import SparseResult
+from .sampling import SCORES_PER_STEP, in_blocks, sample_rows
 
-_MEASURED_ROWS, _CALIBRATED_ROWS = 128, 256
+_MEASURED_ROWS, _CALIBRATED_ROWS = 256, 512  # of each head
 _ANY_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_SCORES_PER_STEP = 2**22  # bounds the memory
 
 
-def _spread_rows(tokens: int, count: int, device: torch.device) -> Tensor:
-    """Takes one from each stretch, at an offset that follows no grid. It leaves the user's random numbers alone."""
-    if tokens <= count:
-        return torch.arange(tokens, device=device)
-    index = torch.arange(count, dtype=torch.float32, device=device)
-    return ((index + index * 0.618034 % 1) * (tokens / count)).long().clamp(max=tokens - 1)
+def _take(x: Tensor, rows: Tensor) -> Tensor:
+    """Each head has its own `rows`, which are `[batch, heads, rows]`."""
+    return x.gather(2, rows[..., None].expand(-1, -1, -1, x.shape[3]))
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    # The user may have allowed only kernels that take no float32.
-    with without_autocast(), sdpa_kernel(_ANY_KERNEL):
+    with sdpa_kernel(_ANY_KERNEL):  # the user may have allowed only kernels that take no float32
         return dense_attention(q.float(), k.float(), v.float(), scale=scale)
+
+
+def _squares(errors: Tensor, exact: Tensor, weights: Tensor, tokens: int) -> Tensor:
+    """Estimates the squared norms of the whole from those of the rows. `errors` has an axis of trials after the rows."""
+    # Rows of the result are alike in norm, so it is better to know that the weights should add up to the tokens.
+    norm = (exact.square().sum(3) * weights * (tokens / weights.sum(2, keepdim=True))).sum()
+    errors = (errors.square().sum(4) * weights[..., None]).sum((0, 1, 2))
+    return torch.stack([errors, norm.expand_as(errors)], 1)
 
 
 def _rounding_error(q: Tensor, k: Tensor, v: Tensor, exact: Tensor, problem: Problem) -> Tensor:
@@ -44,57 +48,70 @@ def _rounding_error(q: Tensor, k: Tensor, v: Tensor, exact: Tensor, problem: Pro
 
 
 @torch.no_grad()
-def measure(out: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+def measure(result: SparseResult, q: Tensor, k: Tensor, v: Tensor, problem: Problem) -> Tensor:
     """Returns the squared norms of the error and of the exact result."""
-    rows = _spread_rows(q.shape[2], _MEASURED_ROWS, q.device)
-    exact = _exact(q.index_select(2, rows), k, v, scale)
-    squares = torch.stack([(out.index_select(2, rows) - exact).square().sum(), exact.square().sum()])
-    return squares * (q.shape[2] / len(rows))
+    (out, tables, order), block = result, problem.keys.block
+    with without_autocast():
+        q, k, v = order.queries.apply(q), order.keys.apply(k), order.keys.apply(v)
+        kept = tables.mask(Blocking(q, k, (block, block)))[..., None]
+        rows, weights = sample_rows(q, k, v, kept, block, problem.scale, _MEASURED_ROWS)
+        exact = _exact(_take(q, rows), k, v, problem.scale)
+    error = _take(out, order.queries.source.expand(q.shape[:3]).gather(2, rows)) - exact
+    return _squares(error[:, :, :, None], exact, weights, q.shape[2])[0]
 
 
 def _attend_rows(
     q: Tensor, kept: Tensor, k: Tensor, v: Tensor, means: Means | None, block: int, scale: float
 ) -> Tensor:
-    """Each query has its own row of kept blocks. The tensors have the same heads."""
-    block_of_key = torch.arange(k.shape[2], dtype=torch.int32, device=k.device) // block  # the NPU is slow at int64
-    scores = (q * scale @ k.mT).masked_fill_(~kept.index_select(3, block_of_key), -torch.inf)
+    """`kept` is `[batch, heads, rows, trials, k_blocks]`. Each block is attended once, and the trials mix the results."""
+    tokens, keys = k.shape[2], in_blocks(k, block)
+    scores = q * scale @ keys.flatten(2, 3).mT
+    scores[..., tokens:] = -torch.inf
+    scores = scores.unflatten(3, keys.shape[2:4])
+    of_blocks = (scores.softmax(4).transpose(2, 3) @ in_blocks(v, block)).transpose(2, 3)
+    scores = scores.logsumexp(4)[:, :, :, None].masked_fill(~kept, -torch.inf)
     if means is None:
-        return scores.softmax(3) @ v
+        return scores.softmax(4) @ of_blocks
+    # In 32 bits, because the NPU is slow at int64.
     block_of_group = torch.arange(means.keys.shape[2], dtype=torch.int32, device=k.device) // count_blocks(block, GROUP)
-    of_means = q * scale @ means.keys.mT + means.bias[:, :, None]
-    of_means.masked_fill_(kept.index_select(3, block_of_group), -torch.inf)
-    weights, of_means = torch.cat([scores, of_means], 3).softmax(3).split([k.shape[2], len(block_of_group)], 3)
-    out = weights @ v + of_means @ means.values
-    return out if means.slope is None else out + of_means.sum(3, keepdim=True) * (q @ means.slope)
+    of_means = (q * scale @ means.keys.mT + means.bias[:, :, None])[:, :, :, None]
+    of_means = of_means.masked_fill(kept.index_select(4, block_of_group), -torch.inf)
+    weights, of_means = torch.cat([scores, of_means], 4).softmax(4).split([kept.shape[4], len(block_of_group)], 4)
+    out = weights @ of_blocks + (of_means.flatten(2, 3) @ means.values).unflatten(2, kept.shape[2:4])
+    return out if means.slope is None else out + of_means.sum(4, keepdim=True) * (q @ means.slope)[:, :, :, None]
 
 
-def _sparse_rows(selection: Selection, rows: Tensor, block: int, scale: float) -> Tensor:
-    """Computes what the kernel would give in these rows, `[batch, heads, rows]`. It takes only whole blocks."""
-    q, k, v, tables, means = selection
-    kept = tables.mask(Blocking(q, k, (block, block)))
-    kept = kept.gather(2, (rows.int() // block).long()[..., None].expand(-1, -1, -1, kept.shape[3]))
-    q = q.gather(2, rows[..., None].expand(-1, -1, -1, q.shape[3])).float()
-    q, kept = (x.unflatten(1, (k.shape[1], -1)).flatten(2, 3) for x in (q, kept))  # by key head
-    results, step = [], max(1, _SCORES_PER_STEP // (len(q) * q.shape[2] * k.shape[2]))
-    with without_autocast():
-        for heads in (slice(first, first + step) for first in range(0, k.shape[1], step)):
-            own: list[Any] = [x if x is None else x[:, heads].float() for x in (k, v, *(means or ()))]
-            own_means = None if means is None else Means(*own[2:])
-            results.append(_attend_rows(q[:, heads], kept[:, heads], own[0], own[1], own_means, block, scale))
-    return torch.cat(results, 1).view(*rows.shape, -1)
+def _sparse_rows(
+    q: Tensor, kept: Tensor, k: Tensor, v: Tensor, means: Means | None, block: int, scale: float
+) -> Tensor:
+    """Computes what the kernel would give in some rows, which it cannot, because it takes only whole blocks."""
+    shape, scores, results = kept.shape[:4], q.shape[:3].numel() * k.shape[2], []
+    q, kept = (x.unflatten(1, (k.shape[1], -1)).flatten(2, 3) for x in (q.float(), kept))  # by key head
+    for heads in pieces(k.shape[1], count_blocks(scores, SCORES_PER_STEP[q.is_cpu])):
+        own: list[Any] = [x if x is None else x[:, heads].float() for x in (k, v, *(means or ()))]
+        own_means = None if means is None else Means(*own[2:])
+        results.append(_attend_rows(q[:, heads], kept[:, heads], own[0], own[1], own_means, block, scale))
+    return torch.cat(results, 1).view(*shape, -1)
 
 
 @torch.no_grad()
 def try_sparsities(
     q: Tensor, k: Tensor, v: Tensor, method: Method, problem: Problem, order: Order, sparsities: Sequence[float]
 ) -> Tensor:
-    """Returns for each the squared norms of the error and of the exact result, and the pairs of blocks kept."""
-    rows = _spread_rows(q.shape[2], _CALIBRATED_ROWS, q.device)
-    exact = _exact(q.index_select(2, rows), k, v, problem.scale)
-    moved, found = order.queries.destination.index_select(-1, rows).expand(*q.shape[:2], -1), []
-    rounding = _rounding_error(q.index_select(2, rows), k, v, exact, problem)
+    """Returns for each the squared norms of the error and of the exact result, and the pairs of blocks kept.
+
+    The sparsities must rise. Only the tables depend on them, except that the means are absent if nothing is dropped.
+    """
+    block, masks = problem.keys.block, []
     for sparsity in sparsities:
         selection = method.select(q, k, v, order, problem._replace(sparsity=sparsity))
-        error = _sparse_rows(selection, moved, problem.keys.block, problem.scale) - exact + rounding
-        found.append(torch.stack([error.square().sum(), exact.square().sum(), selection.tables.count_pairs().float()]))
-    return torch.stack(found)
+        masks.append(selection.tables.mask(Blocking(q, k, (block, block))))
+    (q, k, v, _, means), kept = selection, torch.stack(masks, 4)
+    with without_autocast():
+        rows, weights = sample_rows(q, k, v, kept, block, problem.scale, _CALIBRATED_ROWS)
+        of_rows = _take(kept.flatten(3), (rows.int() // block).long()).unflatten(3, kept.shape[3:]).mT
+        of_rows, taken = torch.cat([torch.ones_like(of_rows[:, :, :, :1]), of_rows], 3), _take(q, rows)
+        results = _sparse_rows(taken, of_rows, k, v, means, block, problem.scale)
+    exact = results[:, :, :, 0]
+    errors = results[:, :, :, 1:] - (exact - _rounding_error(taken, k, v, exact, problem))[:, :, :, None]
+    return torch.cat([_squares(errors, exact, weights, q.shape[2]), kept.sum((0, 1, 2, 3))[:, None].float()], 1)

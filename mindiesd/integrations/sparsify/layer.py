@@ -107,7 +107,7 @@ class SparseLayer:
             result = attend_sparsely(q, k, v, method, problem, order, tokens_first=has_tokens_first(call))
             if context.counts:
                 kept.append(result.tables.count_pairs())
-                squares += [measure(result.out, q, k, v, problem.scale)] if self.measures else []
+                squares += [measure(result, q, k, v, problem)] if self.measures else []
             yield result.out
         if context.counts:
             self.tally.count_sparse(call.query.shape[2], sum(piece.pairs(call) for piece in pieces), kept, squares)
