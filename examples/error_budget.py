@@ -54,7 +54,7 @@ def main() -> None:
         print(f"With {name}:\n{report}\n")
         lines.append(
             f"{name}: {seconds:.1f} s of CPU time, "
-            f"{sum(layer.kept for layer in report.layers) / len(report.layers):.1%} of the blocks kept, "
+            f"{report.kept:.1%} of the blocks kept, "
             f"largest error of a layer {max(layer.error or 0 for layer in report.layers):.3f}, "
             f"error of the output {(output - dense).norm() / dense.norm():.3f}"
         )

@@ -37,6 +37,66 @@ def test_the_estimate_is_the_kernels_error_when_it_takes_every_row(method, block
     )
 
 
+def few_harmed_queries(kind):
+    """Among 2,048 tokens that vary smoothly, five queries are unlike the others."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.nn.functional.interpolate(torch.randn(3, 32, 24, generator=generator), 2048, mode="linear").mT
+    (q, k, v), z = x + 0.2 * torch.randn(x.shape, generator=generator), torch.randn(2048, 1, generator=generator)
+    q[:, 0], q[::500, 0] = 0, 4
+    if kind == "rare keys":
+        k[:, 0], k[100::700, 0], v[100::700] = 0, 30, 30 * v[100::700]
+    else:
+        k[:, :1], v = 10 * z, v + 3 * z
+    turn = torch.linalg.qr(torch.randn(32, 32, generator=generator)).Q if kind == "a direction" else torch.eye(32)
+    return [x[None, None] for x in (q @ turn, k @ turn, v)]
+
+
+@pytest.mark.parametrize("kind", ["a channel", "a direction", "rare keys"])
+def test_estimates_find_the_few_queries_that_carry_the_error(kind):
+    model, inputs, settings = Calls(), few_harmed_queries(kind), SMALL | {"block_size": 64}
+    exact = model(*(x.double() for x in inputs))
+    with sparsify(model, 0.9, **settings, measure=True) as sparse:
+        result = model(*inputs)
+    squares, error = (result - exact).square().sum(3).flatten(), relative_error(result, exact)
+    assert squares[::500].sum() > squares.sum() / 2
+    assert sparse.report().layers[0].error == pytest.approx(error, rel=0.15)
+    plan = calibrate(model, lambda: model(*inputs), 0.8 * error, **settings)
+    with sparsify(model, plan=plan):
+        assert plan.layers[0].error == pytest.approx(relative_error(model(*inputs), exact), rel=0.15, abs=1e-5)
+
+
+def test_early_layers_and_steps_get_less_of_the_budget():
+    model, (q, k, v) = torch.nn.Sequential(*(Calls() for _ in range(8))), (x[:1, :1] for x in operands())
+
+    def job():
+        for index in (0, 4):
+            with step(index, 5):
+                [layer(q, k, v) for layer in model]
+
+    first, *_, last = calibrate(model, job, 0.7, **SMALL).layers
+    assert (first.sparsity[0] or 0) < first.sparsity[-1] < last.sparsity[-1] and first.error < last.error <= 0.7
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "real", "is_sparse"),
+    [
+        (240, 240, 240, True),
+        (512, 512, 300, True),
+        (128, 128, 128, False),
+        (256, 256, 128, False),
+        (256, 512, 512, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:No attention was sparse")
+def test_a_plan_serves_only_its_sizes(queries, keys, real, is_sparse):
+    model, (q, k, v) = Calls(), operands(512)
+    plan = calibrate(model, lambda: [model(*operands(count)) for count in (256, 320)], 5.0, **SMALL)
+    with sparsify(model, plan=plan) as sparse:
+        model(q[:, :, :queries], k[:, :, :keys], v[:, :, :keys], (torch.arange(keys) < real)[None])
+    reason = "another size than the plan's 256 to 320 tokens: calibrate at this size"
+    assert sparse.report().layers[0].reason == (None if is_sparse else reason)
+
+
 def test_it_finds_the_highest_sparsity_within_the_budget():
     model, (q, k, v) = Calls(), operands(512)
     q = 2 * q
@@ -126,6 +186,24 @@ def test_a_file_of_version_1():
     assert sparse_names(sparse) == ["blocks.1", "blocks.2"]
     assert [layer.kept for layer in sparse.report().layers] == [1, 0.25, 0.5, 1]
     assert Plan.load(FIXTURE).settings.order_lifetime == 1  # as it was calibrated
+
+
+def test_a_file_of_version_2(tmp_path):
+    path, model = FIXTURE.with_name("plan-v2.json"), Toy(SHARPNESS)
+    with sparsify(model, plan=path) as sparse:
+        model(tokens())
+    assert [layer.kept for layer in sparse.report().layers] == [1, 0.25, 1, 1]
+    Plan.load(path).save(tmp_path / "plan")
+    assert (tmp_path / "plan").read_text() == path.read_text()
+    (tmp_path / "plan").write_text(path.read_text().replace("[512, 1024]", "[1024, 512]"))
+    with pytest.raises(ParametersInvalid, match=r"sizes\.queries.*the fewest tokens and then the most"):
+        Plan.load(tmp_path / "plan")
+
+
+def test_an_exported_plan_serves_only_its_sizes():
+    model = Toy(SHARPNESS)
+    with sparsify(model, plan=FIXTURE.with_name("plan-v2.json")):
+        assert torch.equal(torch.export.export(model, (tokens(),)).module()(tokens()), model(tokens()))
 
 
 def test_a_plan_keeps_the_precision_and_counts_its_error(tmp_path):

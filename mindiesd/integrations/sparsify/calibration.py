@@ -16,12 +16,15 @@ from .estimates import try_sparsities
 from .layer import Context, Peers, SparseLayer
 from .pieces import Piece
 from .plan import LayerPlan, Plan
-from .policy import UNKNOWN, Policy, Steps
+from .policy import UNKNOWN, Policy, Sizes, Steps
 from .report import LOCK, progress_bar
 
 # Below the first, finding the blocks costs about as much as dropping them saves.
 SPARSITIES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97)
 _RANGES = 5  # equal parts of the schedule
+# An error is amplified by the layers and steps that follow it, so only the last get the whole budget. A video encoder
+# and a small video generator gave these factors: for each layer, and from the last layer or step to the first.
+_LAYER_GAIN, _MOST_DEPTH_GAIN, _SCHEDULE_GAIN = 1.08, 5.0, 4.0
 
 
 class _Range:
@@ -42,11 +45,15 @@ class _Range:
 
 
 class _TrialLayer(SparseLayer):
-    """It tries the sparsities on the calls that would be sparse, which then stay dense."""
+    """It tries the sparsities on the calls that would be sparse, which then stay dense.
 
-    def __init__(self, progress: Any, name: str, policy: Policy, peers: Peers) -> None:
+    `parts` are those of the schedule in which any layer has tried them. Each denoiser may serve only some.
+    """
+
+    def __init__(self, progress: Any, parts: set[int], name: str, policy: Policy, peers: Peers) -> None:
         super().__init__(name, policy, peers)
-        self.progress, self.ranges = progress, dict[int, _Range]()
+        self.progress, self.parts, self.ranges = progress, parts, dict[int, _Range]()
+        self.sizes: set[tuple[int, int]] = set()
 
     def attend(
         self, call: AttentionCall, context: Context, pieces: list[Piece], sparsity: float, dense: Callable[[], Any]
@@ -64,6 +71,8 @@ class _TrialLayer(SparseLayer):
         self.tally.count_dense(call.query.shape, call.key.shape[2], "calibration")
         part = 0 if step.total == UNKNOWN else step.number * _RANGES // step.total
         with LOCK:
+            self.parts.add(part)
+            self.sizes.update(x.sizes for x in sparse)
             self.ranges[part] = self.ranges[part].merged(found) if part in self.ranges else found
         order = self.peers.running_order
         done = (order.index(self) + 1) / max(self.peers.depth, len(order)) + (
@@ -72,12 +81,19 @@ class _TrialLayer(SparseLayer):
         self.progress.update(self.progress.task_ids[0], total=max(step.total, 1), completed=done, detail=self.name)
         return dense()
 
+    def _gain(self, part: int) -> float:
+        """Returns how much more an error matters here than in the last layer and step that may be sparse."""
+        layers = [x for x in self.peers.running_order if isinstance(x, _TrialLayer) and x.ranges]
+        each = min(_LAYER_GAIN, _MOST_DEPTH_GAIN ** (1 / max(len(layers) - 1, 1)))
+        return each ** layers[::-1].index(self) * _SCHEDULE_GAIN ** ((max(self.parts) - part) / (_RANGES - 1))
+
     def plan(self, max_error: float) -> tuple[LayerPlan, float]:
         """Also returns the pairs of blocks that it saves. A range that was not seen follows the nearest that was."""
-        best = {part: found.best(max_error) for part, found in self.ranges.items()}
+        best = {part: found.best(max_error / self._gain(part)) for part, found in self.ranges.items()}
         sparsities = tuple(best[min(best, key=lambda seen: abs(seen - part))][0] for part in range(_RANGES))
         error = math.floor(max(error for _, error, _ in best.values()) * 1e4) / 1e4
-        plan = LayerPlan(self.name, sparsities[:1] if len(set(sparsities)) == 1 else sparsities, error)
+        sizes = Sizes(*((min(x), max(x)) for x in zip(*self.sizes, strict=True)))
+        plan = LayerPlan(self.name, sparsities[:1] if len(set(sparsities)) == 1 else sparsities, error, sizes)
         return plan, sum(saved for *_, saved in best.values())
 
 
@@ -95,9 +111,11 @@ def calibrate(
     precision: str | None = None,
     order_lifetime: int | None = None,
 ) -> Plan:
-    """Calls `run` once, with dense attention, and finds each layer's highest sparsity within an error budget.
+    """Calls `run` once, with dense attention, and plans each layer's sparsity within an error budget.
 
     The budget is for each call of each layer. Errors add up through a model, so its output will be further off.
+    Early layers and steps get only a part of the budget, because the output is more sensitive to them. The plan serves
+    the sizes that `run` used.
 
     Args:
         model: As for `sparsify`. It is left as it was.
@@ -125,7 +143,7 @@ def calibrate(
     )
     with left_as_it_was(model), progress_bar() as progress:
         # Two ranges make the steps matter, so that they are counted.
-        sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress))
+        sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress, set()))
         sparse._requests.warns = False
         task = progress.add_task("Calibrating", total=None, detail="")
         run()

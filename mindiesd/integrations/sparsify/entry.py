@@ -22,7 +22,7 @@ from .models.requests import Requests
 from .models.thread import step
 from .models.watcher import install, installed_at, sparsified_in, uninstall
 from .plan import ModelShape, Plan
-from .policy import Settings, Steps
+from .policy import Policy, Settings, Steps
 from .report import Report
 
 
@@ -85,8 +85,11 @@ class Sparsified:
     def __init__(
         self, target: object, settings: Settings, sparsities: tuple[float, ...] | Plan, make: Callable[..., SparseLayer]
     ) -> None:
-        planned = {x.name: x.sparsity for x in sparsities.layers} if isinstance(sparsities, Plan) else {}
-        default = () if isinstance(sparsities, Plan) else sparsities
+        layers, uniform = (sparsities.layers, ()) if isinstance(sparsities, Plan) else ((), sparsities)
+        planned, default = (
+            {x.name: Policy(settings, x.sparsity, sizes=x.sizes) for x in layers},
+            Policy(settings, uniform),
+        )
         self._requests = Requests(target if has_scheduler(target) else None, settings)
         self._denoisers = [
             Denoiser(*part, self._requests, lambda name: planned.get(name, default), make) for part in _parts(target)
@@ -168,7 +171,8 @@ def sparsify(
         compensate: With `"rainfusion"`, the dropped blocks take part through their means. Clustered ones always do.
         precision: `"mix"` or `"fp8"` computes the kept blocks in 8 bits. The default, `"bf16"`, rounds nothing.
         order_lifetime: The denoising steps for which clustered attention keeps an order. 1 keeps none.
-        plan: From `calibrate`, or its file. It takes the place of `sparsity` and of the defaults.
+        plan: From `calibrate`, or its file. It takes the place of `sparsity` and of the defaults. Attention of a size
+            that it was not made for stays dense.
         measure: Estimate each call's error for the report, from 256 query rows of each head that are computed exactly.
 
     Returns:

@@ -30,12 +30,9 @@ def _exact(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return dense_attention(q.float(), k.float(), v.float(), scale=scale)
 
 
-def _squares(errors: Tensor, exact: Tensor, weights: Tensor, tokens: int) -> Tensor:
-    """Estimates the squared norms of the whole from those of the rows. `errors` has an axis of trials after the rows."""
-    # Rows of the result are alike in norm, so it is better to know that the weights should add up to the tokens.
-    norm = (exact.square().sum(3) * weights * (tokens / weights.sum(2, keepdim=True))).sum()
-    errors = (errors.square().sum(4) * weights[..., None]).sum((0, 1, 2))
-    return torch.stack([errors, norm.expand_as(errors)], 1)
+def _total(x: Tensor, weights: Tensor) -> Tensor:
+    """Estimates the squared norm of the whole from its rows, for each entry of any axis between rows and channels."""
+    return (x.float().square().sum(-1).movedim((0, 1, 2), (-3, -2, -1)) * weights).sum((-3, -2, -1))
 
 
 def _rounding_error(q: Tensor, k: Tensor, v: Tensor, exact: Tensor, problem: Problem) -> Tensor:
@@ -56,14 +53,17 @@ def measure(result: SparseResult, q: Tensor, k: Tensor, v: Tensor, problem: Prob
         kept = tables.mask(Blocking(q, k, (block, block)))[..., None]
         rows, weights = sample_rows(q, k, v, kept, block, problem.scale, _MEASURED_ROWS)
         exact = _exact(_take(q, rows), k, v, problem.scale)
-    error = _take(out, order.queries.source.expand(q.shape[:3]).gather(2, rows)) - exact
-    return _squares(error[:, :, :, None], exact, weights, q.shape[2])[0]
+    sparse = _take(out, order.queries.source.expand(q.shape[:3]).gather(2, rows))
+    # A few rows may carry the norm without any error, so only its difference from the sparse result's is estimated.
+    unseen = torch.linalg.vector_norm(out, dim=3, dtype=torch.float32).square().sum() - _total(sparse, weights)
+    norm = _total(exact, weights)
+    return torch.stack([_total(sparse - exact, weights), torch.where(norm + unseen > 0, norm + unseen, norm)])
 
 
 def _attend_rows(
     q: Tensor, kept: Tensor, k: Tensor, v: Tensor, means: Means | None, block: int, scale: float
 ) -> Tensor:
-    """`kept` is `[batch, heads, rows, trials, k_blocks]`. Each block is attended once, and the trials mix the results."""
+    """`kept` is `[batch, heads, rows, trials, k_blocks]`. Each block is attended once, for all the trials."""
     tokens, keys = k.shape[2], in_blocks(k, block)
     scores = q * scale @ keys.flatten(2, 3).mT
     scores[..., tokens:] = -torch.inf
@@ -114,4 +114,5 @@ def try_sparsities(
         results = _sparse_rows(taken, of_rows, k, v, means, block, problem.scale)
     exact = results[:, :, :, 0]
     errors = results[:, :, :, 1:] - (exact - _rounding_error(taken, k, v, exact, problem))[:, :, :, None]
-    return torch.cat([_squares(errors, exact, weights, q.shape[2]), kept.sum((0, 1, 2, 3))[:, None].float()], 1)
+    norm = _total(exact, weights * (q.shape[2] / weights.sum(2, keepdim=True)))  # most rows are alike in norm
+    return torch.stack([_total(errors, weights), norm.expand(len(masks)), kept.sum((0, 1, 2, 3)).float()], 1)

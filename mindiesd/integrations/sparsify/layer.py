@@ -57,7 +57,7 @@ class SparseLayer:
         pieces: list[Piece] | Sparse | Dense
         pieces = decision = self.decide(tokens, context.step) if obstacle is None else Dense(obstacle)
         if not isinstance(decision, Dense):
-            pieces = self._cut(call, context)
+            pieces = self._within_plan(self._cut(call, context))
             if not isinstance(pieces, Dense):
                 return self.attend(call, context, pieces, decision.sparsity, dense)
         elif decision.reason in (DENSE_STEP, PLANNED) and any(self.policy.sparsities):
@@ -111,6 +111,13 @@ class SparseLayer:
             yield result.out
         if context.counts:
             self.tally.count_sparse(call.query.shape[2], sum(piece.pairs(call) for piece in pieces), kept, squares)
+
+    def _within_plan(self, pieces: list[Piece] | Dense) -> list[Piece] | Dense:
+        """The same sparsity gives another error at another size, so only dense attention is sure to keep the budget."""
+        sizes = self.policy.sizes
+        if sizes is None or isinstance(pieces, Dense) or all(sizes.cover(*x.sizes) for x in pieces if x.is_sparse):
+            return pieces
+        return Dense(f"another size than the plan's {sizes}: calibrate at this size")
 
     def _cut(self, call: AttentionCall, context: Context) -> list[Piece] | Dense:
         mask, ranks = call.mask, 1 if context.group is None else context.group.size()

@@ -39,6 +39,11 @@ class Piece(NamedTuple):
     def is_sparse(self) -> bool:
         return bool(self.queries.geometry.clips and self.keys.geometry.clips)
 
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The queries and the keys that are neither text nor padding."""
+        return self.queries.geometry.video_tokens, self.keys.geometry.video_tokens
+
     def operands(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (x[self.samples] for x in call[:3])
         return self.queries.of(q), self.keys.of(k), self.keys.of(v)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..._files import read_json, replacing
 from ...utils import ParametersInvalid
-from .policy import Settings
+from .policy import Settings, Sizes
 from .report import table
 
 MAX_BYTES = 2**24  # a hundred thousand layers
@@ -31,6 +31,7 @@ class LayerPlan(NamedTuple):
     name: str
     sparsity: tuple[float | None, ...]  # for equal parts of the schedule; None is dense
     error: float  # the largest that calibration estimated
+    sizes: Sizes | None = None  # None serves any size
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,11 @@ class Plan:
             (x.name, f"{x.error:.3f}", " ".join("dense" if s is None else f"{s:g}" for s in x.sparsity))
             for x in self.layers
         ]
+        sizes = " or ".join(dict.fromkeys(str(x.sizes or "any size") for x in self.layers))
         return (
             f"{table(('layer', 'error', 'sparsity, from the first steps to the last'), rows)}\n"
             f"Expected to save {self.saved:.0%} of attention's work, with {self.settings.method} attention.\n"
+            f"It serves {sizes}.\n"
             f"The error budget of {self.max_error:g} is per layer. Errors add up through the model."
         )
 
@@ -94,8 +97,9 @@ class Plan:
         settings["dense_steps"] = [{"share" if isinstance(x, float) else "count": x} for x in self.settings.dense_steps]
         head = {"format": FORMAT, "version": VERSION, "max_error": self.max_error, "saved": self.saved, **settings}
         lines = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in head.items()]
-        for name, records in (("models", self.models), ("layers", self.layers)):
-            rows = ",\n".join(f"    {json.dumps(record._asdict())}" for record in records)
+        layers = [x._asdict() | {"sizes": x.sizes and x.sizes._asdict()} for x in self.layers]
+        for name, records in (("models", [x._asdict() for x in self.models]), ("layers", layers)):
+            rows = ",\n".join(f"    {json.dumps(record)}" for record in records)
             lines.append(f'  "{name}": [\n{rows}\n  ]')
         with replacing(path) as partial:
             partial.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -115,5 +119,6 @@ class Plan:
             settings = Settings().changed(**given)
         except ParametersInvalid as error:
             raise ParametersInvalid(f"cannot read the plan {path}: {error.args[0]}") from None
-        models, layers = (ModelShape(**x) for x in fields["models"]), (LayerPlan(**x) for x in fields["layers"])
+        models = (ModelShape(**x) for x in fields["models"])
+        layers = (LayerPlan(**x | {"sizes": x.get("sizes") and Sizes(**x["sizes"])}) for x in fields["layers"])
         return Plan(tuple(models), settings, fields["max_error"], fields["saved"], tuple(layers))

@@ -1,4 +1,4 @@
-"""The schema of a plan's file. Version 1 lacks the last three settings."""
+"""The schema of a plan's file. Version 1 lacks the last three settings, and the layers' sizes."""
 
 from collections import Counter
 from typing import Annotated, Any, Literal
@@ -25,10 +25,25 @@ class _Model(TypedDict):
     width: _Count
 
 
+def _in_order(ends: tuple[int, int]) -> tuple[int, int]:
+    if ends[0] > ends[1]:
+        raise ValueError("should be the fewest tokens and then the most")
+    return ends
+
+
+_Tokens = Annotated[int, Field(ge=0, le=2**53)]
+
+
+class _Sizes(TypedDict):
+    queries: Annotated[tuple[_Tokens, _Tokens], AfterValidator(_in_order)]
+    keys: Annotated[tuple[_Tokens, _Tokens], AfterValidator(_in_order)]
+
+
 class _Layer(TypedDict):
     name: str
     sparsity: Annotated[tuple[_Share | None, ...], Field(min_length=1)]
     error: _Error
+    sizes: NotRequired[_Sizes | None]
 
 
 def _one_of_them(steps: Any) -> Any:

@@ -12,6 +12,7 @@ from ...utils import ParametersInvalid
 
 UNKNOWN = -1
 DENSE_STEP, PLANNED = "dense_steps", "the plan"
+_SIZE_MARGIN = 0.1
 Steps = int | float  # a count, or a share of the schedule
 
 
@@ -61,12 +62,28 @@ class Dense(NamedTuple):
     reason: str
 
 
+class Sizes(NamedTuple):
+    """The fewest and the most tokens of image or video that a layer's sparse calls had in calibration."""
+
+    queries: tuple[int, int]
+    keys: tuple[int, int]
+
+    def __str__(self) -> str:
+        queries, keys = (" to ".join(map(str, dict.fromkeys(ends))) for ends in self)
+        return f"{queries} tokens" if queries == keys else f"{queries} queries and {keys} keys"
+
+    def cover(self, *tokens: int) -> bool:
+        ends = zip(self, tokens, strict=True)
+        return all(least * (1 - _SIZE_MARGIN) <= count <= most * (1 + _SIZE_MARGIN) for (least, most), count in ends)
+
+
 class Policy(NamedTuple):
     """One layer's rules."""
 
     settings: Settings
     sparsities: tuple[float | None, ...]  # for equal parts of the schedule; None is dense
     is_listed_dense: bool = False  # by its name, or by an index from the end
+    sizes: Sizes | None = None  # at which a plan's sparsities hold
 
     def decide(self, index: int, step: Step, tokens: int) -> Sparse | Dense:
         """`index` is the layer's place in running order."""

@@ -17,7 +17,7 @@ from ..hosts.host import Reading
 from ..hosts.intercept import HOSTS, KernelCall, kernel_of
 from ..layer import Context, SparseLayer
 from ..layout import Layout
-from ..policy import UNKNOWN, Dense, Policy, Settings, Step
+from ..policy import UNKNOWN, Dense, Policy, Settings, Sizes, Step
 from . import attending
 from .denoiser import ForwardCall, Inputs, context_for
 from .families import read_layout
@@ -86,8 +86,8 @@ def _run(tensors: list[Tensor], rest: tuple[Any, ...], counts: bool) -> Tensor:
     arguments, host = dict(constants) | dict(zip(names, [*tensors, *ints, *floats], strict=True)), HOSTS[path]
     denoiser, context = _decode(encoded, counts)
     if handle is None:
-        fields, sparsity = json.loads(frozen)
-        layer = SparseLayer("", Policy(Settings(**fields), (sparsity,)))
+        fields, sparsity, sizes = json.loads(frozen)
+        layer = SparseLayer("", Policy(Settings(**fields), (sparsity,), sizes=sizes and Sizes(*sizes)))
     else:
         layer, context = _layer_of(handle, denoiser), context_for(owner_of(handle).module, context)
     kernel, reading = KernelCall(host, arguments, lambda: kernel_of(host)(**arguments)), host.read(arguments)
@@ -186,7 +186,9 @@ def freeze(denoiser: int, watcher: int) -> str:
     layer = owner_of(denoiser).layers[owner_of(watcher).module]  # torch 2.11 passes only constants to such a function
     decision = layer.decide(max(layer.policy.settings.min_tokens, 1), thread.stated or Step())
     settings = layer.policy.settings._replace(dense_layers=(), dense_steps=(0, 0))
-    return "" if isinstance(decision, Dense) else json.dumps([settings._asdict(), decision.sparsity])
+    return (
+        "" if isinstance(decision, Dense) else json.dumps([settings._asdict(), decision.sparsity, layer.policy.sizes])
+    )
 
 
 @runs_while_tracing

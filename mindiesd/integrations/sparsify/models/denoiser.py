@@ -68,7 +68,7 @@ class Denoiser(HasHandle):
         model: Module,
         modules: dict[str, Module],
         requests: Requests,
-        sparsities_of: Callable[[str], tuple[float | None, ...]],
+        policy_of: Callable[[str], Policy],
         make_layer: Callable[[str, Policy, Peers], SparseLayer],
     ) -> None:
         """`modules` are those that may call attention, by their names in the model."""
@@ -99,7 +99,7 @@ class Denoiser(HasHandle):
             )
             patterns = (x for x in self.settings.dense_layers if isinstance(x, str))
             is_dense = own in from_end or any(matches(own, x) or matches(full, x) for x in patterns)
-            self.layers[module] = make_layer(full, Policy(self.settings, sparsities_of(full), is_dense), self.peers)
+            self.layers[module] = make_layer(full, policy_of(full)._replace(is_listed_dense=is_dense), self.peers)
             is_elsewhere = self.family.layers and own not in listed and kind != "cross"
             self.roles[module] = Role("text" if is_elsewhere else kind, own in attending or own in listed)
         self.peers.running_order += [self.layers[modules[own]] for own in listed]
