@@ -8,4 +8,5 @@ from .timestep import TimestepManager
 
 __all__ = ["OnlineQuantConfig", "QuantAlgorithm", "QuantConfig", "TimestepManager", "TimestepPolicyConfig", "quantize"]
 
-register_when_imported()
+register_when_imported("diffusers", "diffusers.models.modeling_utils")
+register_when_imported("transformers", "transformers.modeling_utils")

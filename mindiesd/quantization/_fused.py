@@ -9,7 +9,7 @@ from torch import nn
 from ._layer import OwnMethod, set_weight
 from ._weight import QuantizedWeight
 
-_PARTS = {
+FUSED_PARTS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
     "to_kv": ("to_k", "to_v"),
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
@@ -32,7 +32,7 @@ def _have_one_format(weights: list[Any]) -> bool:
 @torch.no_grad()
 def rejoin(attention: nn.Module, spared: Container[nn.Module] = ()) -> None:
     """Layers that differ in their algorithm or their smoothing are joined in floating point."""
-    for name, part_names in _PARTS.items():
+    for name, part_names in FUSED_PARTS.items():
         fused, *parts = (_base_layer(attention, each) for each in (name, *part_names))
         if fused in spared or not all(isinstance(layer, nn.Linear) for layer in (fused, *parts)):
             continue

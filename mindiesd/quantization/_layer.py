@@ -16,11 +16,10 @@ from ..utils import ParametersInvalid
 from ._weight import Int8Weight, Mxfp8Weight, QuantizedWeight
 
 FIELDS = ("weight", "weight_scale", "mul_scale", "dtype_marker")
-_CONVERSIONS = [getattr(Tensor, name) for name in ("to", "cpu", "cuda", "float", "double", "half", "bfloat16")]
 
 
 class Codes(Tensor):
-    """A `state_dict`'s codes, which give their weight if they are cast to floating point, as offloading does."""
+    """A `state_dict`'s codes, which give their weight if `to` casts them to floating point, as offloading does."""
 
     weight: QuantizedWeight
 
@@ -35,17 +34,13 @@ class Codes(Tensor):
         with without_subclass_functions():
             if func is Tensor.copy_ and args[0].is_floating_point():
                 return args[0].copy_(args[1].weight)
-            if func in _CONVERSIONS and isinstance(args[0], cls):
+            if func in (Tensor.to, Tensor.cpu, Tensor.cuda) and isinstance(args[0], cls):
                 like = func(args[0][:0], *args[1:], **kwargs or {})
                 if like.is_floating_point():
                     return args[0].weight.to(like)
                 if like.dtype == torch.int8:
                     return cls.of(args[0].weight.to(like.device, copy=(kwargs or {}).get("copy", False)))
             return func(*args, **kwargs or {})
-
-    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
-        """`save_pretrained` of a float model around the layer saves this. Being flat, it fits no float layer."""
-        return self.weight.codes.flatten()
 
     def numpy(self, *, force: bool = False) -> Any:
         """accelerate offloads this to disk, and brings it back without the other entries."""
@@ -146,21 +141,21 @@ def _load(layer: Any, state: dict[str, Any], prefix: str, metadata: dict[str, An
 
 
 def _assembled(own: Tensor, given: dict[str, Tensor]) -> Any:
-    if "weight" in given and given["weight"].is_floating_point():
-        if isinstance(weight := given["weight"], QuantizedWeight) or not isinstance(own, QuantizedWeight):
+    if isinstance(weight := given.get("weight"), QuantizedWeight):
+        return weight
+    if weight is not None and weight.is_floating_point() and "weight_scale" not in given:  # or these are cast codes
+        if not isinstance(own, QuantizedWeight):
             return weight
         smoothing = None if own.smoothing is None or own.is_meta else own.smoothing.to(weight.device)
         return own.rounded(weight, smoothing) if weight.shape == own.shape else weight
     if not isinstance(own, QuantizedWeight):
         kind = Mxfp8Weight if given.get("weight_scale", own).dtype == torch.uint8 else Int8Weight
         return _assembled(kind.rounded(own.to("meta")), given).to(own.dtype).dequantize()
-    tensors: dict[str, Any] = {"mul_scale": None}
     smoothed = {"mul_scale": own.scale.new_empty(own.shape[1], dtype=torch.float32)} if "mul_scale" in given else {}
     for field, like in ({"weight": own.codes, "weight_scale": own.scale} | smoothed).items():
         x = given.get(field)
-        if x is None or x.dtype != like.dtype or x.shape not in (like.shape, (like.numel(),)):
+        if x is None or x.dtype != like.dtype or x.shape != like.shape:
             got = "nothing" if x is None else f"{x.dtype} {list(x.shape)}"
             raise ValueError(f"{field} must be {like.dtype} {list(like.shape)} for {own.algorithm}, got {got}")
-        tensors[field] = x.reshape(like.shape)
-    dtype = given.get("dtype_marker", own).dtype
-    return own.of(tensors["weight"], tensors["weight_scale"], tensors["mul_scale"], dtype)
+    codes = given["weight"].as_subclass(Tensor)
+    return own.of(codes, given["weight_scale"], given.get("mul_scale"), given.get("dtype_marker", own).dtype)

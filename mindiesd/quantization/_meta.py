@@ -6,23 +6,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ._pretrained import library_of, pretrained_models
+_MODEL_CLASSES = ("ModelMixin", "PreTrainedModel")  # of diffusers and transformers
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter | None) -> Any:
     return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 
+def _outermost_models(module: nn.Module) -> list[Any]:
+    if any(base.__name__ in _MODEL_CLASSES for base in type(module).__mro__):
+        return [module]
+    return [model for child in module.children() for model in _outermost_models(child)]
+
+
 def unsaved_buffers(root: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
     """Each with its owner and its name. They come from another model of the same configuration, without weights."""
     found = []
-    for model in pretrained_models(root):
+    for model in _outermost_models(root):
         names = {name for name, x in model.named_buffers(remove_duplicate=False) if x.is_meta}
         if names and (names := names - model.state_dict().keys()):
-            with torch.device("cpu"), register_module_parameter_registration_hook(_on_meta):
-                twin = (
-                    model.from_config(model.config) if library_of(model) == "diffusers" else type(model)(model.config)
-                )
+            build: Any = getattr(model, "from_config", type(model))
+            with torch.device("cpu"), torch.random.fork_rng([]), register_module_parameter_registration_hook(_on_meta):
+                twin = build(model.config)
             for name, x in twin.named_buffers(remove_duplicate=False):
                 if name in names:
                     owner, _, field = name.rpartition(".")

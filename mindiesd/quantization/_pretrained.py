@@ -7,9 +7,9 @@ its scales and then any smoothing. That fits no float layer, and no loader casts
 import enum
 import importlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import wraps
 from typing import Any, Literal
 
 import torch
@@ -26,7 +26,6 @@ from ._offloading import accelerate_hook
 from ._weight import WEIGHTS, QuantizedWeight
 
 _VERSION = 1
-_MODEL_CLASSES = {"diffusers": "ModelMixin", "transformers": "PreTrainedModel"}
 
 
 class Method(str, enum.Enum):
@@ -48,9 +47,10 @@ class Config:
         config = cls()
         for name, module in model.named_modules(remove_duplicate=False):
             name = name.removesuffix(".base_layer")  # its name once the adapter is unloaded
-            if isinstance(module, nn.Linear) and isinstance(module.weight, QuantizedWeight):
-                config.layers[name] = module.weight.algorithm  # type: ignore[assignment]
-                config.smoothed += [name] * (module.weight.smoothing is not None)
+            weight = dict(module.named_parameters(recurse=False)).get("weight")
+            if isinstance(module, nn.Linear) and isinstance(weight, QuantizedWeight):
+                config.layers[name] = weight.algorithm  # type: ignore[assignment]
+                config.smoothed += [name] * (weight.smoothing is not None)
             elif isinstance(module, QuantizedAttention):
                 config.rotations[name] = 0 if module.q_rot is None else len(module.q_rot)
         return config
@@ -102,6 +102,8 @@ class Quantizer:
     def preprocess_model(self, model: nn.Module, **_: object) -> None:
         """Gives the empty model the tensors that the files hold."""
         config, modules = self.quantization_config, dict(model.named_modules(remove_duplicate=False))
+        base = f"{getattr(model, 'base_model_prefix', '')}."  # transformers loads a model with or without its head
+        modules = {x: modules[name] for name in modules for x in (base + name, name.removeprefix(base))} | modules
         self._likes: dict[Any, QuantizedWeight] = {}
         for name, algorithm in config.layers.items():
             # Fused projections are saved too, but a new model lacks them.
@@ -125,49 +127,45 @@ class Quantizer:
             set_weight(layer, _unpacked(layer.weight, like), layer.bias)
         keep_quantized_when_fused(model)
 
+    _process_model_before_weight_loading = preprocess_model  # which the libraries require
+    _process_model_after_weight_loading = postprocess_model
+
     def was_loaded(self, packed: Tensor) -> bool:
         return not packed.is_meta
 
     def packed(self, state: dict[str, Any]) -> dict[str, Any]:
         weights = {key.removesuffix(".weight"): x.weight for key, x in state.items() if isinstance(x, Codes)}
-        if any(weight.is_meta for weight in weights.values()):
-            raise ParametersInvalid(
-                "the quantised weights are offloaded or on the meta device, so they cannot be saved"
-            )
-        for name, algorithm in self.quantization_config.layers.items():
-            if joined(name, "weight") in state and getattr(weights.get(name), "algorithm", None) != algorithm:
-                raise ParametersInvalid(f"{name} is no longer {algorithm}; call quantize again before saving")
         unpacked = {joined(name, each) for name in weights for each in FIELDS}
         rest = {key: x for key, x in state.items() if key not in unpacked}
         return rest | {joined(name, "weight"): _packed(weight) for name, weight in weights.items()}
 
 
-def library_of(module: nn.Module) -> str | None:
-    bases = {(base.__module__.partition(".")[0], base.__name__) for base in type(module).__mro__}
-    return next((library for library, name in _MODEL_CLASSES.items() if (library, name) in bases), None)
+def wrap_save_pretrained(model_class: Any, describe: Callable[[Any, Config], None]) -> None:
+    """A quantised model is described as it is then, and only meanwhile, because others may share its configuration."""
+    save = model_class.save_pretrained
+
+    @wraps(save)
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if (config := Config.of(self)) == Config():
+            return save(self, *args, **kwargs)
+        if any(isinstance(x, QuantizedWeight) and x.is_meta for x in self.parameters()):
+            raise ParametersInvalid("the quantised weights are offloaded or on the meta device, and cannot be saved")
+        attributes = vars(self).copy()
+        try:
+            describe(self, config)
+            return save(self, *args, **kwargs)
+        finally:
+            self.__dict__ = attributes
+
+    model_class.save_pretrained = save_pretrained
 
 
-def pretrained_models(module: nn.Module) -> Iterator[Any]:
-    """The outermost modules that have the `save_pretrained` of diffusers or transformers."""
-    if library_of(module):
-        yield module
-    else:
-        for child in module.children():
-            yield from pretrained_models(child)
+def register_when_imported(library: str, models: str) -> None:
+    """Importing the library takes seconds, so that is left to the program. Its old versions have no quantisers."""
 
+    def register(_: object) -> None:
+        importlib.import_module(f"._{library}", __package__)
 
-def _quantizer_module(library: str | None, *_: object) -> Any:
-    return importlib.import_module(f"._{library}", __package__)
-
-
-def record(root: nn.Module) -> None:
-    """Makes `save_pretrained` write this format."""
-    for model in pretrained_models(root):
-        if (config := Config.of(model)) != Config():
-            _quantizer_module(library_of(model)).record(model, config)
-
-
-def register_when_imported() -> None:
-    """Importing either library takes seconds, so that is left to the program."""
-    for library in _MODEL_CLASSES:
-        wrapt.register_post_import_hook(partial(_quantizer_module, library), f"{library}.quantizers.auto")
+    wrapt.register_post_import_hook(
+        lambda _: wrapt.register_post_import_hook(register, f"{library}.quantizers.auto"), models
+    )

@@ -15,7 +15,7 @@ from ..utils import ParametersInvalid
 from . import _description
 from ._attention import QuantizedAttention, head_size
 from ._files import Checkpoint
-from ._fused import fusing_modules, rejoin
+from ._fused import FUSED_PARTS, fusing_modules, rejoin
 from ._layer import check_runs, set_weight
 from ._model import Change, Modules, device_of, joined, obstacle
 from ._weight import WEIGHTS, Int8Weight, Mxfp8Weight, QuantizedWeight
@@ -158,11 +158,12 @@ def _layers(
     for layer, aliases in modules.names.items():
         keys = ((x, joined(x, field)) for x in aliases for field in ("weight", "linear.weight"))
         names = list(dict.fromkeys(x for x, key in keys if x in requests or checkpoint.mentions(key)))
+        is_replaced = names or any(x.rpartition(".")[2] in FUSED_PARTS for x in aliases)
+        if is_replaced and modules.is_merged(layer):  # peft would go on counting on the weight that it changed
+            raise ParametersInvalid(f"an adapter is merged into {modules.label(layer)}; unmerge or unload it first")
         if not names or not isinstance(layer, nn.Linear):
             continue
         algorithm = next((requests[name] for name in names if name in requests), None)
-        if modules.is_merged(layer):  # peft would go on counting on the weight that it changed
-            raise ParametersInvalid(f"an adapter is merged into {names[0]}; unmerge or unload the adapter first")
         if reason := obstacle(layer):
             if algorithm:
                 raise ParametersInvalid(f"{names[0]} cannot be quantised: {reason}")

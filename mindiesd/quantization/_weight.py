@@ -52,7 +52,10 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if weight.smoothing is not None:
         x = x * weight.smoothing
     rows = x.to(weight.dtype).reshape(math.prod(x.shape[:-1]), inputs)
-    return _Product.apply(rows, weight.codes, weight.scale, bias, weight.algorithm).view(*x.shape[:-1], outputs)
+    y = _Product.apply(rows, weight.codes, weight.scale, bias, weight.algorithm).view(*x.shape[:-1], outputs)
+    if weight.requires_grad and torch.is_grad_enabled():  # adds zeros, through which the weight gets its gradient
+        y = y + nn.functional.linear(input.detach().to(weight.dtype), weight - weight.detach()).to(y.dtype)
+    return y
 
 
 class QuantizedWeight(Tensor):
@@ -109,7 +112,7 @@ class QuantizedWeight(Tensor):
         """A row whose values are unchanged keeps its codes, which are more exact than the values in 16 bits."""
         new, changed = self.rounded(matrix, self.smoothing), (matrix != self._matrix()).any(1, keepdim=True)
         # Rounding to the nearest code would undo a small change, such as most adapters make.
-        is_small = (new.codes == self.codes).float().mean(1, keepdim=True) > 0.25
+        is_small = ((new.codes == self.codes).float().mean(1, keepdim=True) > 0.25) & (self.scale != 0).any(1, True)
         self.codes.copy_(new._dithered(matrix).where(is_small, new.codes).where(changed, self.codes))
         self.scale.copy_(new.scale.where(changed, self.scale))
 
@@ -181,10 +184,10 @@ class QuantizedWeight(Tensor):
             return NotImplemented
         if func in (aten.clone.default, aten._to_copy.default, aten._pin_memory.default):
             return self._mapped(lambda x: func(x, *args, **kwargs), dtype)
-        if func is aten.empty_like.default:  # the smoothing is kept, to round what is written next
-            return self._mapped(
-                lambda x: (aten._to_copy if x is self.smoothing and not self.is_meta else func)(x, **kwargs), dtype
-            )
+        if func is aten.empty_like.default:  # scales of zero mark it as empty; the smoothing serves the next write
+            like = torch.ones_like if self.is_meta else aten._to_copy
+            smoothing = None if self.smoothing is None else like(self.smoothing, **kwargs)
+            return self.of(func(self.codes, **kwargs), torch.zeros_like(self.scale, **kwargs), smoothing, dtype)
         if func is aten.copy_.default and self._is_laid_out_like(args[0]):
             for mine, theirs in zip(self._inner(), args[0]._inner(), strict=True):
                 mine.copy_(theirs, *args[1:], **kwargs)
@@ -205,11 +208,15 @@ class QuantizedWeight(Tensor):
         return self.detach()
 
     @data.setter
-    def data(self, value: Tensor) -> None:
+    def data(self, value: Any) -> None:
         if type(value) is not type(self) or value.viewed is not None:
-            values = value.dequantize() if isinstance(value, QuantizedWeight) else value
-            smoothing = self.smoothing if values.shape[-1:] == self.shape[-1:] else None
-            value = self.rounded(values, None if smoothing is None else smoothing.to(values.device))
+            values = value.dequantize() if isinstance(value, QuantizedWeight) else value.detach()
+            has_values = self.viewed is None and not self.is_meta and self.scale.any()
+            if has_values and (values.shape, values.device) == (self.shape, self.device) and values.is_floating_point():
+                value = self._mapped(torch.clone, values.dtype).copy_(values)  # so that a small change is kept
+            else:
+                smoothing = self.smoothing if values.shape[-1:] == self.shape[-1:] else None
+                value = self.rounded(values, None if smoothing is None else smoothing.to(values.device))
         super(QuantizedWeight, type(self)).data.__set__(self, value)  # type: ignore[attr-defined]
         self.codes, self.scale, self.smoothing, self.viewed = value.codes, value.scale, value.smoothing, None
 
@@ -263,11 +270,13 @@ def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def values(x: Any) -> Any:
         if not isinstance(x, QuantizedWeight):
             return x
-        return x._within(matrices.setdefault(id(x), x._matrix()))
+        if id(x.codes) not in matrices:  # views of one weight share their values
+            matrices[id(x.codes)] = x._matrix()
+        return x._within(matrices[id(x.codes)])
 
     def write(x: Any) -> None:
         if isinstance(x, QuantizedWeight):
-            x._write(matrices[id(x)])
+            x._write(matrices[id(x.codes)])
 
     result = func(*tree_map(values, args), **tree_map(values, kwargs))
     if func.namespace == "c10d":  # a collective writes later, and its schema does not say to what

@@ -19,7 +19,6 @@ from ._layer import add_hooks
 from ._meta import unsaved_buffers
 from ._model import Change, Modules, obstacle
 from ._offloading import onloaded
-from ._pretrained import record
 from .config import OnlineQuantConfig, QuantConfig
 
 __all__ = ["quantize"]
@@ -97,5 +96,4 @@ def quantize(
             if isinstance(module, nn.Linear) and not obstacle(module):
                 add_hooks(module)  # a stored state_dict may hold codes for it
         keep_quantized_when_fused(each)
-        record(each)
     return model

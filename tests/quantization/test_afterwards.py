@@ -44,6 +44,10 @@ def test_codes_and_floats_are_never_mistaken_for_each_other():
     assert torch.equal(floating.weight.bfloat16(), layer.weight)
     (other := quantized_copy(float_layer(), INT8)).weight.copy_(layer.state_dict()["weight"])
     assert torch.equal(other.weight.codes, layer.weight.codes)
+    state = layer.state_dict()
+    assert relative_error(state["weight"].float() * state["weight_scale"], layer.weight) < 0.005
+    with refused(layer, "weight must be torch.int8", RuntimeError):
+        layer.load_state_dict({key: x.clone().float() for key, x in state.items()})
     with refused(layer, "codes mean nothing without their scales"):
         layer.weight.data.copy_(layer.weight.codes)
     with refused(layer, r"weight_scale must be torch.float32 \[11, 1\] for W8A8_DYNAMIC", RuntimeError):

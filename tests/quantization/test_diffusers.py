@@ -68,6 +68,14 @@ def test_a_checkpoint_reaches_fused_projections(tmp_path):
     assert relative_error(output(model), output(tuned)) < 0.02
 
 
+def test_a_checkpoint_does_not_drop_an_adapter_that_is_merged_into_a_fused_projection(tmp_path):
+    (model := wan()).fuse_qkv_projections()
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["to_qkv"]))
+    model.fuse_lora()
+    with refused(model, r"merged into blocks\.0\.attn1\.to_qkv"):
+        quantize(model, export(wan(), tmp_path))
+
+
 def in_groups(model, **settings):
     model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, **settings)
 
@@ -123,6 +131,8 @@ def test_a_pipeline(tmp_path):
     assert len(every) == sum(type(x) is torch.nn.Linear for x in wan().modules()) - 2  # the time embedder's
     pipe = pipeline()
     assert online(pipe, fallback_layers={"proj_out": MXFP8, "transformer_2.blocks.*": "W16A16"}) is pipe
+    pipe.save_pretrained(tmp_path / "saved", variant="int8")
+    pipe.transformer = type(pipe.transformer).from_pretrained(tmp_path / "saved" / "transformer", variant="int8")
     assert algorithms_of(pipe.transformer) == every | {"proj_out": MXFP8}
     assert algorithms_of(pipe.transformer_2).keys() == {name for name in every if "blocks" not in name}
 
@@ -139,7 +149,10 @@ def test_a_pipeline(tmp_path):
 def test_a_model_on_the_meta_device_gets_its_rotary_tables(tmp_path):
     model = online(wan()).float()
     with torch.device("meta"):
-        empty, other = online(wan()), wan()
+        empty, other = wan(), wan()
+        random_state = torch.get_rng_state()
+        online(empty)
+    assert torch.equal(torch.get_rng_state(), random_state)
     empty.load_state_dict(model.state_dict(), assign=True)
     assert torch.equal(output(empty), output(model))
     assert relative_error(output(quantize(other, export(wan(), tmp_path)).float()), output(wan())) < 0.02

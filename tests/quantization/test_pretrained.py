@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import accelerate
 import pytest
 import torch
 import transformers
@@ -56,6 +57,27 @@ def test_transformers(tmp_path, algorithm):
         assert torch.equal(*(each(ids, decoder_input_ids=ids).logits for each in (loaded, model)))
 
 
+def test_transformers_loads_a_model_without_its_head(tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=20, hidden_size=32, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    (model := online(transformers.LlamaForCausalLM(config)).float()).save_pretrained(tmp_path)
+    assert not hasattr(config, "quantization_config")  # a float model may share it
+    loaded, ids = transformers.LlamaModel.from_pretrained(tmp_path), torch.arange(12)[None]
+    assert torch.equal(loaded(ids)[0], model.model(ids)[0])
+
+
+def test_a_model_is_saved_as_it_is_by_then_or_not_at_all(tmp_path):
+    model = online(wan()).float()
+    model.load_state_dict(quantize(wan(), export(wan(), tmp_path, smoothed=["proj_out"])).state_dict())
+    model.blocks[0].attn1.to_q.weight = wan().blocks[0].attn1.to_q.weight
+    model.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ParametersInvalid, match="offloaded"):
+        accelerate.cpu_offload(online(wan(), MXFP8), "cpu").save_pretrained(tmp_path / "saved")
+    loaded = WanTransformer3DModel.from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_loading_onto_disk(tmp_path):
     (model := mixed_wan(tmp_path)).save_pretrained(tmp_path / "saved")
     places = {name: "disk" if name in ("blocks", "proj_out") else "cpu" for name, _ in model.named_children()}
@@ -65,11 +87,11 @@ def test_loading_onto_disk(tmp_path):
     assert loaded.proj_out.weight.is_meta
 
 
-def test_a_float_model_around_quantised_layers_is_not_misread(tmp_path):
-    online((model := wan()).blocks)
+def test_a_model_of_which_only_a_part_was_quantised(tmp_path):
+    online((model := wan()).blocks).float()
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="expected shape"):
-        WanTransformer3DModel.from_pretrained(tmp_path)
+    loaded = WanTransformer3DModel.from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("make", "key"), [(wan, "proj_out"), (t5, "encoder.block.0.layer.0.SelfAttention.q")])

@@ -37,6 +37,7 @@ WRITES = {
     "view": lambda w, x: w.T[8:].unbind(1)[4].add_(x[0, 8:]),
     "out": lambda w, x: torch.add(x, w, out=w),
     "list": lambda w, x: torch._foreach_add_([w], [x]),
+    "two views": lambda w, x: torch._foreach_add_([w[0], w[1]], 1),
     "init": lambda w, x: nn.init.zeros_(w),
 }
 each_mode = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -76,10 +77,32 @@ def test_a_change_far_smaller_than_the_rounding_is_kept_and_taken_back(algorithm
     nn.init.normal_(layer.weight)
     weight, change = online(layer, algorithm).float().weight, left @ right.T * size / 2
     before = weight.dequantize()
-    weight.data += change
+    weight.data = weight.data + change  # as DoRA is fused
     assert ((weight - before) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.15)
     weight.data -= change
     assert relative_error(weight, before) < (0.01 if algorithm == INT8 else 0.03)
+
+
+@each_algorithm
+def test_writes_are_repeatable_and_unchanged_values_keep_their_codes(algorithm):
+    weight, other = (quantized_copy(float_layer(), algorithm).weight for _ in range(2))
+    random_state = torch.get_rng_state()
+    weight.data = weight.dequantize()
+    weight.copy_(weight.dequantize())
+    for each in (weight, other):
+        each.add_(tokens(11, 72) / 1000)
+    assert torch.equal(weight.codes, other.codes)
+    assert torch.equal(weight.scale, other.scale)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_a_weight_that_requires_a_gradient_is_trained():
+    layer, x = quantize(Toy(), EXPORTED / "int8").float().blocks[0].up.requires_grad_(), tokens().float()
+    layer(x).sum().backward()
+    assert relative_error(layer.weight.grad, x.double().sum((0, 1)).expand(72, -1)) < 1e-5
+    expected = layer.weight.detach() - 0.1 * layer.weight.grad.sign()
+    torch.optim.Adam(layer.parameters(), 0.1).step()
+    assert relative_error(layer.weight.detach(), expected) < 0.02
 
 
 def test_on_every_device(device, served):
