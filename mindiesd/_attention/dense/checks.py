@@ -29,6 +29,11 @@ def check_scores(sizes: Sequence[int]) -> None:
     _check_product(sizes, _SCORE_BITS, "the queries and keys must make", "scores")
 
 
+def unexpanded(mask: Tensor) -> Tensor:
+    """An expanded padding mask would be written out in full by any conversion."""
+    return mask[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in mask.stride())]
+
+
 def checked_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
     """Returns it with rank 4, and boolean or floating-point."""
     mask, scores_shape = as_tensor(mask, "attn_mask"), (*q.shape[:3], keys)
@@ -39,9 +44,6 @@ def checked_mask(mask: Tensor, q: Tensor, keys: int) -> Tensor:
         )
     if mask.is_complex():
         raise ParametersInvalid(f"attn_mask must be boolean, integer or floating-point, got {mask.dtype}")
-    mask = mask[(None,) * (4 - mask.dim())]
-    if not mask.requires_grad:
-        # An expanded padding mask would be written out in full by the conversions that follow.
-        mask = mask[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in mask.stride())]
+    mask = (mask if mask.requires_grad else unexpanded(mask))[(None,) * (4 - mask.dim())]
     _check_product([mask.numel()], _MASK_BITS, "attn_mask must have", "elements")
     return mask if mask.is_floating_point() or mask.dtype == torch.bool else mask != 0

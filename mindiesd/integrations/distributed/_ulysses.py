@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..._arguments import as_choice, as_int, as_ints, as_tensor, autocast_operands, check_operands
+from ..._attention.dense.checks import unexpanded
 from ...layers.sparse import sparse_attention
 from ...utils import ParametersInvalid
 from ._agreement import agree, checksum, describe, device_types, fail_everywhere, message_device
@@ -137,7 +138,7 @@ def _describe_call(
         "the device type": q.device.type,
         "requires_grad of q, k and v": [x.requires_grad and torch.is_grad_enabled() for x in (q, k, v)],
         "attn_mask": None if mask is None else (mask.dtype, mask.shape),
-        "the checksum of attn_mask's values": None if mask is None else checksum(mask),
+        "the checksum of attn_mask's values": None if mask is None else checksum(unexpanded(mask)),
     }
     return describe(options | facts)
 
