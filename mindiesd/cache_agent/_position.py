@@ -49,6 +49,8 @@ class Position:
         self._left: _Count | None = None
 
     def note(self, function: Any) -> None:
+        if self.count.block == 0 and _module_of(function) != self._modules.get(0):  # another expert, say
+            self._modules.clear()
         self._modules[self.count.block] = _module_of(function)
 
     def is_first_block_again(self, function: Any) -> bool:
@@ -58,7 +60,8 @@ class Position:
             return False
         if block in self._modules:
             return module != self._modules[block]
-        return self._blocks % block != 0 and module != self._modules[block - 1]  # a step may be several passes
+        one_pass = next((index for index, other in self._modules.items() if index and other == module), block)
+        return bool(self._blocks % one_pass or block % one_pass)  # a step may be several passes
 
     def continues_with(self, form: Form) -> bool:
         """If not, it moves to the count that the call belongs to."""

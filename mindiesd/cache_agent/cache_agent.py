@@ -1,17 +1,18 @@
 """`CacheAgent` and its two methods of reuse."""
 
 import copy
+import functools
 import threading
 from collections.abc import Callable
 from numbers import Number
 from typing import Any
 
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._torch import outside_the_compiler
 from ..utils import ModelExecError, ParametersInvalid, logger
-from ._continuity import continues, first_float, sample_of
+from ._continuity import History, floats_to_judge, has_other_ranks, sample_of
 from ._position import Position, form_of, is_array
 from .cache import CacheConfig, checked
 
@@ -72,7 +73,7 @@ class CacheAgent:
 class _Run(threading.local):
     def __init__(self, config: CacheConfig) -> None:
         self._config, self._position = config, Position(config.blocks_count, config.steps_count)
-        self._has_logged = False
+        self._log_once = functools.cache(logger.info)
         self.reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +84,7 @@ class _Run(threading.local):
         self._forget()
 
     def _forget(self) -> None:
-        self._samples: dict[int, tuple[Tensor, Tensor]] = {}  # of each block's first and last input
+        self._histories: dict[int, History] = {}
         self._results: dict[int, Any] = {}
         self._inputs: list[Any] = []
         self._changes: list[Any] = []
@@ -91,34 +92,31 @@ class _Run(threading.local):
 
     def _reuses(self, step: int) -> bool:
         c = self._config
-        return c.step_start < step <= c.step_end and (step - c.step_start) % c.step_interval != 0
+        start = max(c.step_start, has_other_ranks())  # ranks cannot judge a run's second input alike
+        return start < step <= c.step_end and (step - c.step_start) % c.step_interval != 0
 
-    def _locate(self, function: Callable[..., Any], arguments: list[Any]) -> None:
-        position, form = self._position, form_of(arguments)
+    def _locate(self, function: Callable[..., Any], inputs: list[Any], args: Any, kwargs: dict[str, Any]) -> None:
+        position, form = self._position, form_of([inputs, args, [kwargs[name] for name in sorted(kwargs)]])
         if position.is_first_block_again(function):
             self.reset()
         if not position.continues_with(form):
             self._forget()
-        block, main = position.count.block, first_float(arguments)
+        block, tensors = position.count.block, floats_to_judge([inputs, kwargs.get("hidden_states"), args, kwargs])
         # An accelerator is waited for once in a step. Within a range of cached blocks, the inputs are not comparable.
-        if main is not None and (block == 0 or (main.is_cpu and self._config.method == "attention_cache")):
-            sample = sample_of(main)
-            # Ranks that decided differently would hang in the block's collectives.
-            lenient = block > 0 or (
-                distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
-            )
-            if block in self._samples and not continues(sample, *self._samples[block], lenient):
-                if not self._has_logged:
-                    logger.info("CacheAgent starts a new run, because an input does not continue the last one")
-                self._has_logged, block = True, 0
+        judges_all = self._config.method == "attention_cache" and not has_other_ranks()
+        if tensors and (block == 0 or (judges_all and tensors[0].is_cpu)):
+            sample = sample_of(tensors[0])
+            if block in self._histories and not self._histories[block].continues_with(sample, tensors):
+                self._log_once("CacheAgent starts a new run, because an input does not continue the last one")
+                block = 0
                 self.reset()
                 position.continues_with(form)
-            self._samples[block] = self._samples.get(block, [sample])[0], sample
+            self._histories.setdefault(block, History(sample, tensors, block > 0))
         position.note(function)
 
     def recall(self, function: Callable[..., Any], inputs: list[Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
         """The result that stands in for this call, if there is one."""
-        self._locate(function, [inputs, kwargs.get("hidden_states"), args, [kwargs[name] for name in sorted(kwargs)]])
+        self._locate(function, inputs, args, kwargs)
         c, step, block = self._config, self._position.count.step, self._position.count.block
         if c.method == "attention_cache":
             return [self._results.pop(block)] if block in self._results else []

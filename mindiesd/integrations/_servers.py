@@ -17,6 +17,7 @@ from .sparsify.orders import KeptOrders
 from .sparsify.policy import Policy, Step
 
 UNEQUAL = "cross-attention, or a KV cache"
+_log_once = functools.cache(rank0_logger.info)
 
 
 class _EitherEnd(Layout):
@@ -32,11 +33,6 @@ def text_at_either_end(video: int = 0) -> Layout:
     if not most.isdecimal():
         raise ParametersInvalid(f"MINDIESD_TEXT_TOKENS must be a number of tokens, got {most!r}")
     return _EitherEnd(ANY, video, ANY, int(most))
-
-
-@functools.cache
-def _log_once(message: str) -> None:
-    rank0_logger.info(message)
 
 
 class Request:

@@ -238,11 +238,38 @@ def test_threads_and_copies_have_runs_of_their_own(method):
     assert steps_that_compute(agent, [torch.ones(2)] * 3) == [2]
 
 
-def test_a_rank_whose_shard_never_changes_reuses_with_the_others(monkeypatch):
+@METHODS
+def test_ranks_decide_alike_whatever_their_shards_hold(method, monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    agent = CacheAgent(CacheConfig("dit_block_cache", 2, 6, step_interval=3))
-    assert steps_that_compute(agent, [noise(1)] * 6) == [0, 3]
+    agent = CacheAgent(CacheConfig(method, 2, 6, step_interval=3))
+    fresh_noise = [noise(step).lerp(noise(99), step / 6) for step in range(6)]
+    for shard in (fresh_noise, [torch.cat([x[:, :48], noise(98)[:, 48:]], 1) for x in fresh_noise], [noise(1)] * 6):
+        assert steps_that_compute(agent, [x.clone() for x in shard]) == [0, 1, 3]
+    for calls, same in ((3, 3), (12, 18)):  # after one step the count is off, but nothing is handed on
+        model = Model(method)
+        model(1, 0.1, calls)
+        assert torch.equal(model(2, 0.2)[:same], Model(method)(2, 0.2)[:same])
+
+
+@METHODS
+def test_the_very_same_tensors_are_reused_and_copies_of_them_are_a_new_request(method):
+    agent, x = CacheAgent(CacheConfig(method, 2, 6, step_interval=3)), noise(1)
+    assert steps_that_compute(agent, [x] * 6) == [0, 3]
+    assert steps_that_compute(agent, [x.clone(), x.clone()]) == [0, 1]
+
+
+@pytest.mark.parametrize("passes", [2, 3, 4])
+def test_guidance_passes_and_a_second_expert_share_a_run(passes):
+    class Block(torch.nn.Module):
+        def forward(self, x, context):
+            return step
+
+    agent = CacheAgent(CacheConfig("attention_cache", 2 * passes, 8, step_interval=2))
+    experts = [[Block(), Block()] * passes for _ in range(2)]
+    for step in range(8):
+        x = noise(1).lerp(noise(2), step / 8)
+        assert {agent.apply(block, x=x, context=noise(3)) for block in experts[step // 4]} == {step // 2 * 2}
 
 
 def test_a_held_result_keeps_its_gradient():
