@@ -25,12 +25,12 @@ def score_metric(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
 
 
 def cosines(x: Tensor, query: Tensor, members: Tensor, metric: Tensor) -> Tensor:
-    """Between all pairs of tokens. The features give these if the tokens span no more directions than they have."""
+    """Softened, for all pairs of tokens. The features give these if the tokens span few enough directions."""
     k, q = (own - _samples(own, members).mean(1).view(*x.shape[:2], 1, -1) for own in (x, query))
     of_keys, of_queries = (score_metric(own, members, 0) for own in (x, query))
     products = k @ metric @ k.mT / (metric * of_keys).sum((2, 3), keepdim=True)
     products += 0.4 * q @ of_keys @ q.mT / (of_keys * of_queries).sum((2, 3), keepdim=True)
-    lengths = products.diagonal(dim1=2, dim2=3).sqrt()
+    lengths = (products.diagonal(dim1=2, dim2=3) + 1.4).sqrt()
     return products / lengths[..., None] / lengths[..., None, :]
 
 

@@ -1,4 +1,4 @@
-"""What tokens are clustered by: their few coordinates that move the scores most, at unit length. Tensors are BNSD."""
+"""What tokens are clustered by: their few coordinates that move the scores most, within unit length. Tensors are BNSD."""
 
 import functools
 from collections.abc import Iterator
@@ -14,6 +14,9 @@ from .metric import spaced, without_outliers
 
 FEATURES = 32  # as in csrc/cpu/kernels/kernels.h
 _QUERY_WEIGHT = 0.4  # the variance of the queries' part of the features, over that of the keys' part
+# Added to each squared length, in units of their mean, before the features are divided by the root. Plain cosines blow
+# up the noise of tokens near the mean, which cost up to a third more error in a video encoder's last layers.
+_SOFTENING = 1.0
 _WEAKEST = 2e-4  # directions with less of the total strength than this may come out shortened
 _RIDGE = 1e-6  # keeps the metric positive in spite of rounding
 _TINY = 1e-30
@@ -65,12 +68,13 @@ def _features_of_heads(positions: Tensor, metric: Tensor, *given: Tensor) -> lis
     features = torch.baddbmm(-(means @ weights.float()).sum(1).to(weights.dtype), sides[0], weights[:, 0])
     if len(sides) == 2:
         features.baddbmm_(sides[1], weights[:, 1])
-    features /= torch.linalg.vector_norm(features, dim=2, keepdim=True)
+    usual = (1 + _QUERY_WEIGHT * (len(sides) - 1)) / len(positions)  # the mean squared length, by the scales above
+    features *= torch.linalg.vector_norm(features, dim=2, keepdim=True).square_().add_(_SOFTENING * usual).rsqrt_()
     return [features.nan_to_num_(0, 0, 0).to(given[0].dtype)]
 
 
 def token_features(x: Tensor, query: Tensor | None, members: Tensor, metric: Tensor) -> Tensor:
-    """`[batch, heads, tokens, FEATURES]`, whose distances are the cosine distances of `x` under `metric`.
+    """`[batch, heads, tokens, FEATURES]`, whose distances are softened cosine distances of `x` under `metric`.
 
     The mean and the strongest directions are those of the tokens at `members`. If `x` are keys whose order `query`
     will take, tokens are also told apart by their queries. A head that looks up another token's content needs that.
