@@ -136,7 +136,8 @@ class Denoiser(HasHandle):
         shape = [*given[0].shape[1:], given[0].element_size(), *sizes] if given else []
         # A checkpoint runs without gradients at first, and its repeat must find the same orders.
         keeps = self.keeps_orders and not torch.is_grad_enabled() and not any(x.requires_grad for x in given)
-        continued = [x for x in given if x.dim() > 2 and x.numel()][:4] if keeps else []
+        # A block's further arguments hold the timestep's modulation, which changes too fast to compare.
+        continued = [x for x in given if x.dim() > 2 and x.numel()][: 1 if is_direct else 4] if keeps else []
         trains = self.model.training and torch.is_grad_enabled()
         return Inputs(sizes, [x.detach() for x in tensors], timestep, shape, continued, trains)
 
