@@ -1,4 +1,4 @@
-"""What tokens are clustered by: their few coordinates that move the scores most, within unit length. Tensors are BNSD."""
+"""What tokens are clustered by: their few coordinates that move the scores most. Tensors are BNSD."""
 
 import functools
 from collections.abc import Iterator
