@@ -29,8 +29,8 @@ class Format(NamedTuple):
 
 def say_it_gains_no_speed() -> None:
     warn_once(
-        "this device has no 8-bit attention kernel, so the rounded inputs go to the usual one: "
-        "that shows the error and gains no speed"
+        "this device has no 8-bit attention kernel for this precision and block size, so it only imitates the "
+        "rounding: that shows the error and gains no speed"
     )
 
 
@@ -56,7 +56,7 @@ def _scaled(x: Tensor, form: Format) -> tuple[Tensor, Tensor]:
     return x.div_(_for_each_entry(scale.masked_fill(scale == 0, 1), form, x.shape)).clamp_(-most, most), scale
 
 
-def _round_to_fp8_(x: Tensor) -> Tensor:
+def round_to_fp8_(x: Tensor) -> Tensor:
     """Without the dtype, which A2 and A3 lack: a large enough addend pushes out all but three bits of the fraction."""
     power = (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2**-6)
     return x.add_(power, alpha=1.5 * 2**20).sub_(power, alpha=1.5 * 2**20)
@@ -67,7 +67,7 @@ def rounded(x: Tensor, form: Format) -> Tensor:
 
     def of_heads(part: Tensor) -> list[Tensor]:
         entries, scale = _scaled(part, form)
-        entries = _round_to_fp8_(entries) if form.dtype == FP8 else entries.round_()
+        entries = round_to_fp8_(entries) if form.dtype == FP8 else entries.round_()
         return [entries.mul_(_for_each_entry(scale, form, part.shape)).to(x.dtype)]
 
     return by_heads(of_heads, x)[0]

@@ -1,3 +1,3 @@
 """CUDA's Python side. Importing it registers the kernels, which import Triton at their first call."""
 
-from . import attention, backward, dense, rows, steps  # noqa: F401
+from . import attend_8bit, attention, backward, dense, linear, rows, steps  # noqa: F401

@@ -20,7 +20,6 @@ MOST_FEATURES = 2**17  # longer sums could overflow int32
 _CPU_ROWS = 2048  # with fewer, packing the weight again for each piece would count
 _STRIP_ELEMENTS = 2**18  # for each thread
 _CUDA_ELEMENTS = 2**26  # of a piece
-_library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +79,8 @@ def _at_once(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | Non
     return _scaled(sums[:rows, :columns], scale, weight_scale, bias, out)
 
 
-def on_cuda(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+def through_cublas(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    """This serves a GPU on which Triton cannot run."""
     out = empty_product(x, weight)
     for rows in pieces(len(x), count_blocks(len(x) * max(weight.shape), _CUDA_ELEMENTS)):
         _at_once(x[rows], weight, weight_scale, bias, out[rows])
@@ -100,4 +100,3 @@ def product(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None
 
 
 register_step("linear_int8", _on_cpu, empty_product)
-_library.impl("linear_int8", on_cuda, "CUDA")

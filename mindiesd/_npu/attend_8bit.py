@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._attention.attend_8bit import Call, attend_with, fp8_key_block, simulate
-from .._attention.means import GROUP
+from .._attention.attend_8bit import Call, attend_with, fp8_key_block, round_only_operands, with_means
 from .._attention.tables import Blocking, count_blocks
 from ..utils import ParametersInvalid
 from .flash import is_950
@@ -27,22 +26,20 @@ def _in_fp8(call: Call) -> Tensor:
     out, lse = torch.ops.mindiesd.block_sparse_attention(
         q, k, v, mask, blocks, scale_value=scale, softmax_lse_flag=int(means is not None), **scales
     )
-    if means is not None and mask is not None:
-        out, most = out.to(query.dtype), torch.finfo(query.dtype).max
-        means = means._replace(slope=None if means.slope is None else means.slope.clamp(-most, most).to(query.dtype))
-        mask = mask.repeat_interleave(blocks[1] // block, 3)[..., : count_blocks(key.shape[2], block)]
-        torch.ops.mindiesd_internal.merge_means(out, lse.squeeze(3), query, mask, *means, block, GROUP, scale)
-    return out
+    if means is None or mask is None:
+        return out
+    mask = mask.repeat_interleave(blocks[1] // block, 3)[..., : count_blocks(key.shape[2], block)]
+    return with_means(call, out, lse.squeeze(3), mask)
 
 
 def _kernel(call: Call) -> Tensor:
     if call.precision != "fp8":
-        raise ParametersInvalid(f"precision {call.precision!r} has no kernel in stock CANN: use 'fp8' on the NPU")
+        raise ParametersInvalid(f"invalid argument: precision {call.precision!r} has no kernel on the NPU: use 'fp8'")
     if call.query.dtype == torch.float32:
         q, k, v = (x.bfloat16() for x in call[:3])
         means = call.means and call.means._replace(keys=call.means.keys.bfloat16(), values=call.means.values.bfloat16())
         call = call._replace(query=q, key=k, value=v, means=means)
-    return _in_fp8(call) if is_950() else simulate(call)
+    return _in_fp8(call) if is_950() else round_only_operands(call)
 
 
 def attend_8bit(*arguments: Any) -> Tensor:

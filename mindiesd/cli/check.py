@@ -45,7 +45,7 @@ class _Checker:
                 return judge(record, sample.make(DTYPES[dtype]), self.device)
             accuracy = judge(record, sample.make(DTYPES[dtype]), self.device, record.wrapper)
             return accuracy._replace(allowed=SLACK * accuracy.allowed)
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             if is_refused and re.search(NPU_REFUSAL, str(error)):
                 return None
             raise

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from .record import Arguments, Draw
 from .rounding import nearest_e4m3
@@ -23,6 +23,12 @@ def rounded_to_mxfp8(x: Tensor) -> Tensor:
         return nearest_e4m3(group / power) * power
 
     return torch.cat([rounded(group) for group in x.double().split(32, -1)], -1)
+
+
+def as_cublas_tiles(scale: Tensor) -> Tensor:
+    """cuBLAS reads scales in tiles of 128 rows by 4 groups, and in each tile interleaves four stretches of 32 rows."""
+    padded = pad(scale, (0, -scale.shape[1] % 4, 0, -len(scale) % 128))
+    return padded.reshape(len(padded) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
 def _sample(draw: Draw, weight: Tensor, weight_scale: Tensor) -> Arguments:

@@ -5,6 +5,7 @@ A route has no operator. `wrapper` runs it.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 from torch import Tensor
 
 from .. import layers
+from .._attention.attend_8bit import attend_8bit
+from .._attention.tables import BlockTables
 from . import attention, laser, rotary
 from .attention_case import AttentionCase
 from .quantized_linear import QUANTIZED_LINEAR
@@ -126,6 +129,31 @@ def _representable_sample(draw: Draw) -> Arguments:
     return {"query": query, "key": key[:, None].expand(value.shape), "value": value}
 
 
+def _mix_sample(draw: Draw) -> Arguments:
+    """8 bits hold these operands exactly, under scales that differ, and their weights are powers of two."""
+    unit, position = torch.eye(72, dtype=draw.dtype), torch.arange(300)
+    key = unit[position // 2 % 9 * 8] * (1 - 2 * (position[:, None] % 2))  # their mean is zero
+    key = key * (1 + (position[:, None] // 64 + torch.arange(2).view(2, 1, 1)) % 2)
+    query = unit[8 * draw(1, 4, 150, 9).argmax(3)] * (1 + draw(1, 4, 150, 1, 3).argmax(4))
+    value = (8 * draw(1, 2, 300, 72)).round().clamp(-7, 7) * (1 + draw(1, 2, 1, 72, 3).argmax(4))
+    mask = (draw(1, 4, 2, 3) > 0) | (torch.arange(3) == 2)
+    return {"query": query, "key": key[None], "value": value, "mask": mask}
+
+
+def _mix(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """Float16 at best, since tensor cores sum FP8 products in fewer bits than float32 has."""
+    out = attend_8bit(query, key, value, BlockTables(mask), block=128, scale=math.log(2), precision="mix", rotate=False)
+    return out.half()
+
+
+def _exact_mix(a: Arguments, dtype: torch.dtype) -> tuple[Tensor]:
+    k, v = (a[name].double().repeat_interleave(2, 1) for name in ("key", "value"))
+    kept = a["mask"].repeat_interleave(128, 2).repeat_interleave(128, 3)[:, :, :150, :300]
+    weights = (a["query"].double() @ k.mT).exp2() * kept
+    out = weights / weights.sum(3, keepdim=True) @ v
+    return (out if dtype == torch.float64 else out.to(dtype).half(),)
+
+
 def _gradient_sample(case: AttentionCase, flag: int, draw: Draw) -> Arguments:
     return case.with_mask(draw.dtype) | {"softmax_lse_flag": flag}
 
@@ -199,6 +227,10 @@ ROUTES = (
         partial(layers.quant_attention, layout="BSND"),
         _reference(_attend),
         {"fp8": _representable_sample},
+    ),
+    dataclasses.replace(
+        _route("mix_attention", _mix, _exact_mix, {}),
+        samples=(Sample("sparse", lambda dtype: _mix_sample(Draw(dtype)), runs_on_npu=False),),
     ),
     _route(
         "block_sparse_gradients",

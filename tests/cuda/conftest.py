@@ -37,11 +37,11 @@ def type_tuples_on_demand(core):
     core.tuple.type.__set_name__(core.tuple, "type")
 
 
-def convert_bfloat16(data, source, target, rounding):
-    """The interpreter's own conversion cuts digits off instead of rounding."""
-    if source.is_bf16():
-        return (data.astype(np.uint32) << 16).view(np.float32)
-    return torch.tensor(data).bfloat16().view(torch.uint16).numpy()
+def convert_float(data, source, target, rounding):
+    """The interpreter's own conversion cuts digits off bfloat16, and rounds FP8 wrongly."""
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8e4nv": torch.float8_e4m3fn}
+    x = torch.from_numpy(np.array(data).reshape(-1).view(np.uint8)).view(dtypes[source.name]).to(dtypes[target.name])
+    return x.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(np.shape(data))
 
 
 @pytest.fixture(scope="session", autouse=os.environ.get("TRITON_INTERPRET") == "1")
@@ -51,7 +51,7 @@ def quick_interpreter():
 
     patch_the_language_once(interpreter)
     type_tuples_on_demand(core)
-    interpreter._convert_float = convert_bfloat16
+    interpreter._convert_float = convert_float
     # It repeats all integer arithmetic in 64 bits, for assertions that only its debug mode evaluates.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)

@@ -10,14 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindiesd._cuda import steps as cuda_steps
 from mindiesd.testing import FUSED_LAYERS
+from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
+from mindiesd.testing.routes import ROUTES
 from mindiesd.testing.steps import STEPS
 
 from ..helpers import DTYPES, ROOT, check_against_reference, run
 from ..ops.test_steps import check_step
 from ..sparse import test_clustered
 from ..sparse.test_compensation import SMALL_BLOCKS, check_call
-from . import EXHAUSTIVE, gradient_checks
+from . import EXHAUSTIVE, checks_8bit, gradient_checks
 from .bad_tables import check_bad_rows_are_nan
 from .workloads import as_on_cuda
 
@@ -116,6 +118,35 @@ class TestInterpreted:
     )
     def test_compensation(self, options, layout, dtype, cuda_path):
         check_call(options | {"protect_first_frame": False}, layout, "cpu", dtype)
+
+
+@pytest.mark.interpreted
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+class Test8Bit:
+    @pytest.mark.parametrize("name", checks_8bit.ATTENTION)
+    def test_attention(self, name):
+        checks_8bit.check_attention(name, "cpu")
+
+    @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+    def test_the_sample_of_check(self, architecture, cuda_path, monkeypatch):
+        monkeypatch.setattr("mindiesd._cuda.support.architecture", lambda device: architecture)
+        (route,) = (route for route in ROUTES if route.name == "mix_attention")
+        judge(route, route.samples[0].make(torch.float32), "cpu", route.wrapper).check()
+
+    def test_the_end_of_float16(self, cuda_path):
+        checks_8bit.check_the_end_of_float16("cpu")
+
+    @pytest.mark.parametrize("case", checks_8bit.INT8_LAYERS, ids=str)
+    def test_int8_layer(self, case):
+        checks_8bit.check_int8_layer(*case, "cpu")
+
+    def test_int8_layer_in_pieces_through_cublas(self, monkeypatch):
+        monkeypatch.setattr("mindiesd._cuda.support.architecture", lambda device: "sm_100")
+        monkeypatch.setattr("mindiesd._cuda.kernels.linear._SUMS", 400)  # 17 rows, and then too few for it
+        checks_8bit.check_int8_layer(torch.float16, 33, 40, 24, True, "cpu")
+
+    def test_mxfp8_rounding(self):
+        checks_8bit.check_mxfp8_rounding("cpu")
 
 
 @pytest.mark.interpreted

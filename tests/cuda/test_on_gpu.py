@@ -12,6 +12,7 @@ from mindiesd.testing.attention_case import AttentionCase
 from mindiesd.testing.record import to_device
 
 from ..helpers import DTYPES, check_against_reference
+from . import checks_8bit
 from .bad_tables import check_bad_rows_are_nan
 
 pytestmark = pytest.mark.cuda
@@ -149,3 +150,19 @@ def test_info_names_the_kernel(kernel):
     assert report["status"] == "works"
     assert f"{kernel} serves" in report["attention"].lower()
     assert report["backward"] == "Triton serves every call"
+
+
+@pytest.mark.parametrize("name", checks_8bit.ATTENTION)
+def test_attention_in_8_bits(name):
+    checks_8bit.check_attention(name, "cuda")
+
+
+@pytest.mark.parametrize("case", [*checks_8bit.INT8_LAYERS, (torch.bfloat16, 1300, 512, 768, True)], ids=str)
+def test_int8_layer(case):
+    checks_8bit.check_int8_layer(*case, "cuda")
+
+
+def test_mxfp8_rounding():
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU that has FP8")
+    checks_8bit.check_mxfp8_rounding("cuda")

@@ -2,12 +2,14 @@
 
 import torch
 
-from mindiesd._cuda import backward, steps
+from mindiesd._cuda import backward, linear, steps, support
 from mindiesd._cuda.kernels.attention import attend_run
+from mindiesd._cuda.kernels.linear import round_to_mxfp8
 from mindiesd._cuda.run import Run
 from mindiesd.testing.record import find_operator
 
 NAMES = ("attention", "gradients", "means", "gradients_of_means", "selection", "clustering", "layers")
+NAMES += ("attention_8bit", "linear_8bit")
 TOKENS, GROUP = 2048, 32
 
 
@@ -30,6 +32,23 @@ def _means(x, block):
 def attention(dtype, size, block):
     x, lse, *tables = _operands(dtype, size, block)
     attend_run(Run(x, x, x, *(table.transpose(0, 1)[None] for table in tables), x, lse, block, block, 0.1))
+
+
+def attention_8bit(dtype, size, block):
+    x, _, *tables = _operands(dtype, size, block)
+    as_on_cuda("mindiesd_internal::attend_8bit")(
+        **dict.fromkeys(("query", "key", "value"), x),
+        **dict(zip(("blocks", "counts"), tables, strict=True)),
+        **dict.fromkeys(("key_means", "value_means", "bias", "slope")),
+        **{"block": block + -block % 64, "scale": 0.1, "precision": "mix", "rotate": False},
+    )
+
+
+def linear_8bit(dtype, size, block):
+    x, weight = torch.zeros(TOKENS, 1024, dtype=dtype), torch.zeros(512, 1024, dtype=torch.int8)
+    if (support.capability(x.device) or 0) >= 89:
+        round_to_mxfp8(x, torch.zeros(512, 32, dtype=torch.uint8))
+    linear.linear_int8(x, weight, torch.zeros(512, 1), x[0, :512])
 
 
 def gradients(dtype, size, block, device="cpu"):

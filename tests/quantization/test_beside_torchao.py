@@ -8,6 +8,7 @@ from torchao.quantization import MappingType, choose_qparams_affine, quantize_af
 
 from mindiesd._linear import int8 as linear_int8
 from mindiesd._linear import mxfp8 as linear_mxfp8
+from mindiesd.testing.quantized_linear import as_cublas_tiles
 
 from .toys import tokens
 
@@ -41,4 +42,4 @@ def test_mxfp8(dtype):
 @pytest.mark.parametrize("shape", [(1, 4), (128, 8), (300, 9)])
 def test_the_order_of_scales_for_cublas(shape):
     scale = (tokens(*shape) * 20 + 128).to(torch.uint8)
-    assert torch.equal(linear_mxfp8.as_cublas_tiles(scale).view(torch.uint8), to_blocked(scale))
+    assert torch.equal(as_cublas_tiles(scale), to_blocked(scale))

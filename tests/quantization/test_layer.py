@@ -164,7 +164,7 @@ def test_the_route_for_cuda_meets_the_rules_of_cublas(rows, inputs, outputs):
         patch.setattr(linear_int8, "int_mm", strict_int_mm)
         patch.setattr(linear_int8, "_CUDA_ELEMENTS", 2048)
         patch.setattr(torch.Tensor, "is_cpu", False, raising=False)
-        y = linear_int8.on_cuda(x, layer.weight.codes, layer.weight.scale, layer.bias)
+        y = linear_int8.through_cublas(x, layer.weight.codes, layer.weight.scale, layer.bias)
     assert_rounds_to(y, exact_output(original, INT8, x))
 
 

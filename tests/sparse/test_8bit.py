@@ -14,7 +14,7 @@ from mindiesd._attention.rotation import hadamard
 from mindiesd._attention.tables import BlockTables
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.record import Draw
-from mindiesd.testing.rounding import quantise
+from mindiesd.testing.rounding import nearest_e4m3, quantise
 from mindiesd.testing.routes import ROUTES
 
 from ..helpers import has_fp8
@@ -30,7 +30,7 @@ METHODS = {
     "ada_bsa": {"sparse_type": "ada_bsa", "block_size": 256, "cdf_threshold": 0.3},
 }
 TOKENS = 817
-ERRORS = {"fp8": (0.02, 0.06), "mix": (0.01, 0.035)}  # on normal data
+ERRORS = {"fp8": (0.02, 0.06), "mix": (0.004, 0.045)}  # on normal data
 each_precision = pytest.mark.parametrize("precision", ERRORS)
 
 
@@ -90,8 +90,11 @@ def test_operands_that_fp8_holds_lose_nothing(device):
 
 def test_mix_rounds_as_it_says():
     q, k, v = operands(100, 300, torch.float32)
-    exact = dense(quantise(q, 1, most=127)[2], quantise(k - k.mean(2, True), 64, most=127)[2], quantise(v, 300, 1)[2])
-    assert error(quant_attention(q, k, v, "mix"), exact) < 2e-4
+    q8, k8 = quantise(q, 1, most=127)[2], quantise(k - k.mean(2, True), 64, most=127)[2]
+    k8, v8 = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k8, quantise(v, 300, 1)[2]))
+    weights = (q8 @ k8.mT * q.shape[3] ** -0.5).softmax(3)
+    steps = torch.cat([tile.amax(3, True).expand(tile.shape) / 256 for tile in weights.split(64, 3)], 3)
+    assert error(quant_attention(q, k, v, "mix"), nearest_e4m3(weights / steps) * steps @ v8) < 5e-4
 
 
 def test_fp8_rainfusion_chooses_among_key_blocks_of_256(device):

@@ -1,20 +1,22 @@
 """Launches the attention kernel."""
 
 import triton
+from torch import Tensor
 
 from ..run import Run
 from .attention_kernel import attend
 from .launch import coded_strides, fitting, fitting_block, launch, tensor_maps
 from .schedule import long_rows_first
-from .tilings import FORWARD, choose_tiling
+from .tilings import FORWARD, FORWARD_8BIT, choose_tiling
 
 
-def attend_run(run: Run) -> None:
+def attend_run(run: Run, scales: tuple[Tensor | None, ...] = (None,) * 3) -> None:
+    """With `scales`, the operands and their scales are those of `rounding.py`."""
     query, key, value, indices, counts, out, lse, block_q, block_kv, scale = run
-    _, heads, q_len, size = query.shape
-    kv_len, channels = key.shape[2], fitting(size, 256)
+    _, heads, q_len, size = out.shape
+    kv_len, channels = key.shape[2], fitting(query.shape[3], 256)
     block_q, block_kv = min(block_q, q_len), fitting_block(block_kv, kv_len)
-    tiling = choose_tiling(FORWARD, query, block_q, block_kv)
+    tiling = choose_tiling(FORWARD if scales[0] is None else FORWARD_8BIT, query, block_q, block_kv)
     if block_kv % tiling.keys:  # every tile then needs a mask, which takes registers
         tiling = choose_tiling(FORWARD, query, min(block_q, 64), block_kv)
     tiles_per_block = triton.cdiv(block_q, tiling.queries)
@@ -36,6 +38,7 @@ def attend_run(run: Run) -> None:
         tiles_per_block,
         counts.shape[2],
         scale,
+        *scales,
         BLOCK_KV=block_kv,
         DIM=size,
         TILE_D=channels,

@@ -3,7 +3,10 @@
 import triton
 import triton.language as tl
 
+from .rounding import FP8_MOST
 from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows
+
+_LIFT = tl.constexpr(8.0)  # a tile's largest weight is 2 to this power, near the top of FP8's range
 
 
 @triton.jit
@@ -16,9 +19,14 @@ def _store_results(
     total: tl.tensor,
     top: tl.tensor,
     DIM: tl.constexpr,
+    value_scales: tl.tensor = None,
 ) -> None:
     channels, rows = tl.arange(0, mixed.shape[1])[None, :], tokens.to(tl.int64)
     mixed *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    if value_scales is not None:
+        # Weights that were rounded up could carry the result past the largest value, and so out of float16's range.
+        mixed = tl.where(mixed > FP8_MOST, FP8_MOST, tl.where(mixed < -FP8_MOST, -FP8_MOST, mixed))
+        mixed *= tl.load(value_scales + channels)
     tl.store(out[0] + rows[:, None] * out[1] + channels, mixed, present[:, None] & (channels < DIM))
     tl.store(lse[0] + rows * lse[1], top + tl.log(total), present)
 
@@ -116,8 +124,22 @@ def _attend_fast(
 
 
 @triton.jit
+def _weigh_for_fp8(scores: tl.tensor, to_log2: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """The new `top`, the weights, and the factor for the sums so far. `to_log2` is by row, and `top` includes it.
+
+    `top` follows each tile's own largest score, so every tile has all of FP8's range, in whatever order they come.
+    It stays within 2**40 of the total, so that the sums cannot overflow.
+    """
+    largest, least = tl.max(scores, 1), top + (tl.log2(tl.maximum(total, 1.0)) - 40)
+    new_top, lift = tl.maximum(largest * to_log2, least), tl.minimum(largest * to_log2 - least, 0.0) + _LIFT
+    below = scores - tl.maximum(largest, -3e38)[:, None]  # a tile may lie wholly past the end
+    return new_top, tl.exp2(below * to_log2[:, None] + lift[:, None]), tl.exp2(top - new_top)
+
+
+@triton.jit
 def _attend_carefully(
     views: tl.tuple,
+    scales: tl.tuple,
     row: tl.tuple,
     count: tl.tensor,
     first: tl.tensor,
@@ -131,10 +153,13 @@ def _attend_carefully(
     TILE_D: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Takes any block size and scores of any size."""
+    """Takes any block size and scores of any size, and 8-bit operands if it is given their `scales`."""
+    WIDTH: tl.constexpr = TILE_D if len(scales) > 0 else DIM  # codes are padded
     tokens = first + tl.arange(0, TILE_Q)
-    q = load_rows(views[0], tokens, tokens < stop, DIM, TILE_D)
+    q = load_rows(views[0], tokens, tokens < stop, WIDTH, TILE_D)
     to_log2 = scale * LOG2_E
+    if len(scales) > 0:
+        to_log2 *= tl.load(scales[0] + tokens, tokens < stop, other=0.0)
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
     mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
     STEPS: tl.constexpr = (BLOCK_KV + TILE_K - 1) // TILE_K
@@ -143,13 +168,27 @@ def _attend_carefully(
         offsets = step % STEPS * TILE_K + tl.arange(0, TILE_K)
         keys = entry.to(tl.int32) * BLOCK_KV + offsets
         real = (offsets < BLOCK_KV) & (keys < kv_len)
-        scores = tl.where(real[None, :], dot(q, load_rows(views[1], keys, real, DIM, TILE_D).T, None), float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2((scores - new_top[:, None]) * to_log2), tl.exp2((top - new_top) * to_log2)
-        top, total = new_top, total * kept + tl.sum(weights, 1)
-        v = load_rows(views[2], keys, real, DIM, TILE_D)
-        mixed = dot(weights.to(v.dtype), v, mixed * kept[:, None])
-    _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, top * scale, DIM)
+        scores = tl.where(real[None, :], dot(q, load_rows(views[1], keys, real, WIDTH, TILE_D).T, None), float("-inf"))
+        if len(scales) > 0:
+            tile = entry.to(tl.int32) * STEPS + step % STEPS
+            exists = tile * TILE_K < kv_len
+            # The addend keeps a masked score from being multiplied by 0.
+            factor = to_log2 * tl.load(scales[1] + tile, exists, other=0.0) + 1e-30
+            top, weights, kept = _weigh_for_fp8(scores, factor, top, total)
+            total = total * kept + tl.sum(weights, 1)
+            v = load_rows(views[2], keys, tl.broadcast_to(exists, [TILE_K]), WIDTH, TILE_D)
+            # Tensor cores sum FP8 products in fewer bits than float32 has. The compiler would fold a plain sum in.
+            mixed = tl.fma(mixed, tl.broadcast_to(kept[:, None], mixed.shape), dot(weights.to(v.dtype), v, None))
+        else:
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, kept = tl.exp2((scores - new_top[:, None]) * to_log2), tl.exp2((top - new_top) * to_log2)
+            top, total = new_top, total * kept + tl.sum(weights, 1)
+            v = load_rows(views[2], keys, real, DIM, TILE_D)
+            mixed = dot(weights.to(v.dtype), v, mixed * kept[:, None])
+    if len(scales) > 0:
+        _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, (top - _LIFT) / LOG2_E, DIM, scales[2])
+    else:
+        _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, top * scale, DIM)
 
 
 @triton.jit(do_not_specialize=["heads", "group", "q_len", "kv_len", "width", "block_q", "tiles_per_block", "q_blocks"])
@@ -180,6 +219,9 @@ def attend(
     tiles_per_block: tl.int32,
     q_blocks: tl.int32,
     scale: tl.float32,
+    query_scales: tl.tensor,  # all three None unless the operands are in 8 bits
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     BLOCK_KV: tl.constexpr,
     DIM: tl.constexpr,
     TILE_Q: tl.constexpr,
@@ -208,8 +250,18 @@ def attend(
         _store_results(views[3], views[4], tokens, tokens < stop, mixed, spoiled, spoiled, DIM)
         return
 
-    if BLOCK_KV % TILE_K != 0:
-        _attend_carefully(views, row, count, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D, 2)
+    if query_scales is not None:
+        q_head = sample.to(tl.int64) * heads + head
+        scales = (
+            query_scales + q_head * tl.cdiv(q_len, TILE_K) * TILE_K,
+            key_scales + q_head // group * tl.cdiv(kv_len, TILE_K),
+            value_scales + q_head // group * TILE_D,
+        )
+        _attend_carefully(
+            views, scales, row, count, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D, None
+        )
+    elif BLOCK_KV % TILE_K != 0:
+        _attend_carefully(views, (), row, count, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D, 2)
     else:
         maps = () if key_map is None else (key_map, value_map, sample, head // group)
         done = _attend_fast(
@@ -220,4 +272,4 @@ def attend(
             tl.debug_barrier()
             PART: tl.constexpr = TILE_Q if TILE_Q < 64 else 64
             for part in range(first, tl.minimum(first + TILE_Q, stop), PART):
-                _attend_carefully(views, row, count, part, stop, kv_len, scale, BLOCK_KV, DIM, PART, 16, TILE_D, 1)
+                _attend_carefully(views, (), row, count, part, stop, kv_len, scale, BLOCK_KV, DIM, PART, 16, TILE_D, 1)

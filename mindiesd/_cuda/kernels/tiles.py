@@ -11,12 +11,15 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total` may be None."""
+    """`total` may be None. Sums of int8 products are exact in float32 up to 1,024 channels."""
     sums = tl.zeros([a.shape[0], b.shape[1]], tl.float32) if total is None else total
     if _INTERPRETED:
         # It cannot multiply bfloat16, and unlike a GPU's, its sums in float32 round by the shape of the tile.
         wide = tl.dot(a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
         sums += wide.to(tl.float32)
+    elif a.dtype == tl.int8:
+        tl.static_assert(total is None)
+        sums = tl.dot(a, b, out_dtype=tl.int32).to(tl.float32)
     elif a.dtype == tl.float32:
         sums = tl.dot(a, b, sums, input_precision="ieee")
     else:

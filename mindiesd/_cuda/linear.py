@@ -1,0 +1,34 @@
+"""The products of quantised layers on CUDA."""
+
+import torch
+from torch import Tensor
+
+from .._linear import int8, mxfp8
+from .._torch import scaled_mm, without_autocast
+from . import support
+
+
+def linear_int8(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    if support.why_not_triton(x.device) or not (x.numel() and weight.numel()):
+        return int8.through_cublas(x, weight, weight_scale, bias)
+    from .kernels.linear import multiply_in_int8
+
+    bias = None if bias is None else bias.contiguous()
+    return multiply_in_int8(x.contiguous(), weight.contiguous(), weight_scale.contiguous(), bias)
+
+
+def linear_mxfp8(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
+    has_kernel = (support.capability(x.device) or 0) >= 100 and not support.why_not_triton(x.device)  # Blackwell
+    with without_autocast():
+        if not (has_kernel and x.dtype == torch.bfloat16 and len(x) and x.shape[1] % 128 == len(weight) % 16 == 0):
+            return mxfp8.by_dequantizing(x, weight, weight_scale, bias)
+        from .kernels.linear import round_to_mxfp8
+
+        codes, *scales = round_to_mxfp8(x.contiguous(), weight_scale.contiguous())
+        factor, bias = weight.contiguous().view(codes.dtype).T, None if bias is None else bias.to(x.dtype)
+        return scaled_mm(codes, factor, *scales, bias=bias, out_dtype=x.dtype)
+
+
+_library = torch.library.Library("mindiesd_internal", "IMPL")
+_library.impl("linear_int8", linear_int8, "CUDA")
+_library.impl("linear_mxfp8", linear_mxfp8, "CUDA")
