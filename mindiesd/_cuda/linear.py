@@ -19,8 +19,9 @@ def linear_int8(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | 
 
 def linear_mxfp8(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
     has_kernel = (support.capability(x.device) or 0) >= 100 and not support.why_not_triton(x.device)  # Blackwell
+    fits = x.shape[1] % 128 == len(weight) % 16 == 0
     with without_autocast():
-        if not (has_kernel and x.dtype == torch.bfloat16 and len(x) and x.shape[1] % 128 == len(weight) % 16 == 0):
+        if not (has_kernel and x.dtype == torch.bfloat16 and fits and x.numel() and len(weight)):
             return mxfp8.by_dequantizing(x, weight, weight_scale, bias)
         from .kernels.linear import round_to_mxfp8
 

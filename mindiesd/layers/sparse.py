@@ -89,7 +89,7 @@ def sparse_attention(
             clustered attention from all the heads of a sample together. Every row keeps at least one block. For
             `ada_bsa` it is a cap on what `cdf_threshold` keeps.
         precision: `"bf16"` means no rounding, whatever the dtype. `"fp8"` and the more accurate `"mix"` round the
-            operands to 8 bits. Only `"fp8"` on an Ascend 950 gains speed, and the NPU refuses `"mix"`.
+            operands to 8 bits. The Ascend 950 has a kernel for `"fp8"`, and CUDA for `"mix"`, which the NPU refuses.
         protect_first_frame: RainFusion only. Keep each clip's first frame dense. Turn it off for a single image.
         compensate: RainFusion only. Let the dropped blocks take part as the means of 32 keys and values at a time, as
             clustered attention always does. It costs about as much as keeping 3% more blocks.

@@ -76,6 +76,21 @@ def test_other_calls_fit(target, workload, dtype, size, block):
     compile_for(target, workload, dtype, size, block)
 
 
+@pytest.mark.parametrize("target", [t for t in SHARED_MEMORY if "sm" in t] if EXHAUSTIVE else ["sm_86", "sm_90"])
+def test_the_8_bit_kernels_multiply_in_8_bits(target):
+    attention, layer = (compile_for(target, name, BF16, 128, 128) for name in ("attention_8bit", "linear_8bit"))
+    assert not any(launch.spilled_bytes() for launch in attention + layer)
+    of_attention, of_layer = (
+        set(re.findall(r"\b(?:UTC)?([IHQ])G?MMA\b", launches[-1].inspect("-sass"))) for launches in (attention, layer)
+    )
+    assert of_attention == ({"I", "Q"} if int(target[3:]) >= 89 else {"I", "H"})  # int8, and FP8 or float16
+    assert of_layer == (set() if target == "sm_100" else {"I"})  # there cuBLAS multiplies
+    assert [launch.kernel.name for launch in layer if launch.kernel.name != "_round_groups"] == [
+        "_round_rows",
+        "_multiply",
+    ]
+
+
 def test_no_length_compiles_a_kernel_again(monkeypatch):
     variants, counts = set(), []
 
@@ -92,7 +107,7 @@ def test_no_length_compiles_a_kernel_again(monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", note)
     for tokens in (4096, 4097, 4200, 4096 + 8 * 128, 4608):
         monkeypatch.setattr(workloads, "TOKENS", tokens)
-        for workload in ATTENTION:
+        for workload in (*ATTENTION, "attention_8bit", "linear_8bit"):
             getattr(workloads, workload)(BF16, 128, 128)
         counts.append(len(variants))
     assert 9 <= counts[0] == counts[-1]
@@ -101,6 +116,8 @@ def test_no_length_compiles_a_kernel_again(monkeypatch):
 def check_this_triton(target, size, block):
     launched = {launch.kernel.name for w in workloads.NAMES for launch in compile_for(target, w, BF16, size, block)}
     sources = "".join(path.read_text() for path in (ROOT / "mindiesd/_cuda/kernels").glob("*.py"))
+    if target in ("sm_80", "sm_86", "gfx942"):
+        launched.add("_round_groups")  # it needs FP8
     assert launched == set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", sources))
     check_a_remembered_launch_equals_tritons_own()
 

@@ -45,10 +45,10 @@ def attention_8bit(dtype, size, block):
 
 
 def linear_8bit(dtype, size, block):
-    x, weight = torch.zeros(TOKENS, 1024, dtype=dtype), torch.zeros(512, 1024, dtype=torch.int8)
+    x, weight = torch.zeros(TOKENS, 128, dtype=dtype), torch.zeros(32, 128, dtype=torch.int8)
     if (support.capability(x.device) or 0) >= 89:
-        round_to_mxfp8(x, torch.zeros(512, 32, dtype=torch.uint8))
-    linear.linear_int8(x, weight, torch.zeros(512, 1), x[0, :512])
+        round_to_mxfp8(x, torch.zeros(32, 4, dtype=torch.uint8))
+    linear.linear_int8(x, weight, torch.zeros(32, 1), x[0, :32])
 
 
 def gradients(dtype, size, block, device="cpu"):

@@ -45,13 +45,14 @@ def quant_attention(
     next_tokens: int = _NO_WINDOW,
     fp8_fa_mode: str | None = None,
 ) -> Tensor:
-    """Dense attention whose operands are rounded to 8 bits. Only the Ascend 950 has a kernel that gains speed by it.
+    """Dense attention whose operands are rounded to 8 bits. CUDA and the Ascend 950 have kernels for it.
 
     Args:
         query: `[batch, heads, tokens, head_size]`, or `[batch, tokens, heads, head_size]` for BSND.
         key: Laid out as `query`. Its head count divides the query's.
         value: Shaped as `key`.
-        precision: `"fp8"`, or the more accurate `"mix"`, which the NPU refuses.
+        precision: `"fp8"`, which the 950's kernel takes, or the more accurate `"mix"`, which CUDA's takes and the
+            NPU refuses.
         layout: `"BNSD"` or `"BSND"`.
         scale: Multiplies the scores. Defaults to `head_size ** -0.5`.
         q_rot: `[head_size, head_size]`. The queries are multiplied by it before they are rounded.
