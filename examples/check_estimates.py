@@ -24,7 +24,7 @@ class Attention(torch.nn.Module):
 
 def ratios(operands: tuple[torch.Tensor, ...]) -> Iterator[tuple[str, float]]:
     """Yields estimates over true errors."""
-    model, dense = Attention(), []
+    model, dense = Attention(), list[torch.Tensor]()
 
     def errors(**settings: Any) -> tuple[float, float]:
         with mindiesd.sparsify(model, **settings, dense_layers=[], measure=True) as sparse:

@@ -60,7 +60,7 @@ def test_the_figures_are_those_of_scikit_image(form):
 def test_latents_in_a_buffer_that_the_job_reuses(device):
     model, inputs = Calls(), [x.to(device, torch.float16) for x in operands()]
     buffer = torch.empty_like(inputs[0])
-    result = evaluate(model, lambda: buffer.copy_(model(*inputs)), SPARSE)
+    result = evaluate(model, lambda: buffer.copy_(model(*inputs)), SPARSE | {"block_size": 128})
     assert result.rows[0].error == pytest.approx(relative_error(buffer.cpu().float(), model(*inputs).cpu()), rel=0.01)
     assert result.rows[0].psnr is result.rows[0].ssim is None and "relative error" in str(result)
 

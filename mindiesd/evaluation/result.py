@@ -71,7 +71,8 @@ class Evaluation:
         """
         from matplotlib.figure import Figure
 
-        figure = chart = Figure(figsize=(max(7, 2.6 * (1 + len(self.rows))), 3), layout="constrained")
+        figure: Any = Figure(figsize=(max(7, 2.6 * (1 + len(self.rows))), 3), layout="constrained")
+        chart = figure
         if self.dense.psnr is not None:
             count, height, width, _ = self.dense.output.shape
             worst = min(self.rows, key=lambda row: row.worst_psnr or float("inf")).worst_frame or 0

@@ -112,12 +112,13 @@ def evaluate(model: Any, job: Callable[[], object], *settings: Mapping[str, Any]
     if wrong := [x for x in settings if not isinstance(x, Mapping)]:
         raise ParametersInvalid(f'each setting must be a dict, such as {{"sparsity": 0.8}}, got {wrong[0]!r:.80}')
     # A setting is used more than once, which an iterator would not survive.
+    given: list[dict[str, Any]]
     given = [{name: list(x) if isinstance(x, Iterator) else x for name, x in each.items()} for each in settings]
     given = given or [{"sparsity": x} for x in _SPARSITIES]
     with left_as_it_was(model):
         warm_ups = _warm_ups(model, given)
         run = _Runner(job, seed, 2 + len(given) + sum(warm_ups))
-        first = run("dense, to warm up").output
+        first = run("warm-up: dense").output
         if not first.isfinite().all():
             raise ParametersInvalid("job must return finite values, but gave NaN or infinity with dense attention")
         dense, bounds = run("dense"), pixel_range(first)
@@ -137,9 +138,9 @@ def evaluate(model: Any, job: Callable[[], object], *settings: Mapping[str, Any]
 
         rows = []
         for setting, warms_up in zip(given, warm_ups, strict=True):
-            for label in [", to warm up"] * warms_up + [""]:
+            for label in ["warm-up: "] * warms_up + [""]:
                 with sparsify(model, **setting) as sparse:
-                    own = run(_name(setting) + label)
+                    own = run(label + _name(setting))
             own = own if bounds is None else own._replace(output=as_frames(own.output, bounds))
             quality = compare(own.output, reference, bounds is not None)
             is_noise = (quality.error or 0) < _MARGIN * (noise.error or 0)

@@ -22,9 +22,8 @@ from .report import LOCK, progress_bar
 # Below the first, finding the blocks costs about as much as dropping them saves.
 SPARSITIES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97)
 _RANGES = 5  # equal parts of the schedule
-# An error is amplified by the layers and steps that follow it, so only the last get the whole budget. A video encoder
-# and a small video generator gave these factors: for each layer, and from the last layer or step to the first.
-_LAYER_GAIN, _MOST_DEPTH_GAIN, _SCHEDULE_GAIN = 1.08, 5.0, 4.0
+# The layers that follow amplify an error. These factors, for each layer and for all, follow a video encoder's gradient.
+_LAYER_GAIN, _MOST_DEPTH_GAIN = 1.08, 5.0
 
 
 class _Range:
@@ -45,14 +44,11 @@ class _Range:
 
 
 class _TrialLayer(SparseLayer):
-    """It tries the sparsities on the calls that would be sparse, which then stay dense.
+    """It tries the sparsities on the calls that would be sparse, which then stay dense."""
 
-    `parts` are those of the schedule in which any layer has tried them. Each denoiser may serve only some.
-    """
-
-    def __init__(self, progress: Any, parts: set[int], name: str, policy: Policy, peers: Peers) -> None:
+    def __init__(self, progress: Any, name: str, policy: Policy, peers: Peers) -> None:
         super().__init__(name, policy, peers)
-        self.progress, self.parts, self.ranges = progress, parts, dict[int, _Range]()
+        self.progress, self.ranges = progress, dict[int, _Range]()
         self.sizes: set[tuple[int, int]] = set()
 
     def attend(
@@ -71,7 +67,6 @@ class _TrialLayer(SparseLayer):
         self.tally.count_dense(call.query.shape, call.key.shape[2], "calibration")
         part = 0 if step.total == UNKNOWN else step.number * _RANGES // step.total
         with LOCK:
-            self.parts.add(part)
             self.sizes.update(x.sizes for x in sparse)
             self.ranges[part] = self.ranges[part].merged(found) if part in self.ranges else found
         order = self.peers.running_order
@@ -81,15 +76,14 @@ class _TrialLayer(SparseLayer):
         self.progress.update(self.progress.task_ids[0], total=max(step.total, 1), completed=done, detail=self.name)
         return dense()
 
-    def _gain(self, part: int) -> float:
-        """Returns how much more an error matters here than in the last layer and step that may be sparse."""
+    def _depth_gain(self) -> float:
+        """Returns how much more an error matters here than in the last layer that may be sparse."""
         layers = [x for x in self.peers.running_order if isinstance(x, _TrialLayer) and x.ranges]
-        each = min(_LAYER_GAIN, _MOST_DEPTH_GAIN ** (1 / max(len(layers) - 1, 1)))
-        return each ** layers[::-1].index(self) * _SCHEDULE_GAIN ** ((max(self.parts) - part) / (_RANGES - 1))
+        return min(_LAYER_GAIN, _MOST_DEPTH_GAIN ** (1 / max(len(layers) - 1, 1))) ** layers[::-1].index(self)
 
-    def plan(self, max_error: float) -> tuple[LayerPlan, float]:
+    def plan(self, budgets: dict[int, float]) -> tuple[LayerPlan, float]:
         """Also returns the pairs of blocks that it saves. A range that was not seen follows the nearest that was."""
-        best = {part: found.best(max_error / self._gain(part)) for part, found in self.ranges.items()}
+        best = {part: found.best(budgets[part] / self._depth_gain()) for part, found in self.ranges.items()}
         sparsities = tuple(best[min(best, key=lambda seen: abs(seen - part))][0] for part in range(_RANGES))
         error = math.floor(max(error for _, error, _ in best.values()) * 1e4) / 1e4
         sizes = Sizes(*((min(x), max(x)) for x in zip(*self.sizes, strict=True)))
@@ -102,6 +96,7 @@ def calibrate(
     run: Callable[[], object],
     max_error: float = 0.1,
     *,
+    early_weight: float = 2.0,
     method: str | None = None,
     block_size: int | None = None,
     min_tokens: int | None = None,
@@ -122,6 +117,8 @@ def calibrate(
         run: Does a typical job with the model.
         max_error: The largest `‖sparse - dense‖ / ‖dense‖` of one attention call. A layer that cannot meet it stays
             dense.
+        early_weight: How many times smaller the budget is in the first fifth of the steps than in the last. Below 1,
+            the last steps get the smaller one.
         method: This and the other keywords are those of `sparsify`. The plan keeps them.
 
     Raises:
@@ -132,6 +129,8 @@ def calibrate(
     max_error = as_float(max_error, "max_error")
     if not 0 <= max_error < math.inf:
         raise ParametersInvalid(f"max_error must be finite and not negative, got {max_error}")
+    if not 0.01 <= (early_weight := as_float(early_weight, "early_weight")) <= 100:
+        raise ParametersInvalid(f"early_weight must be from 0.01 to 100, got {early_weight}")
     settings = default_settings(model).changed(
         **{"method": method, "block_size": block_size, "min_tokens": min_tokens, "dense_layers": dense_layers},
         **{
@@ -143,7 +142,7 @@ def calibrate(
     )
     with left_as_it_was(model), progress_bar() as progress:
         # Two ranges make the steps matter, so that they are counted.
-        sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress, set()))
+        sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress))
         sparse._requests.warns = False
         task = progress.add_task("Calibrating", total=None, detail="")
         run()
@@ -154,6 +153,8 @@ def calibrate(
         reasons = "; ".join(sparse._requests.reasons())
         cause = f"all of it was dense because of: {reasons}" if reasons else "it called none of this model's"
         raise ParametersInvalid(f"run left no attention to calibrate: {cause}")
-    layers, saved = zip(*(layer.plan(max_error) for layer in tried), strict=True)
+    weights = {part: early_weight ** (-part / (_RANGES - 1)) for layer in tried for part in layer.ranges}
+    budgets = {part: max_error * (min(weights.values()) / weight) for part, weight in weights.items()}
+    layers, saved = zip(*(layer.plan(budgets) for layer in tried), strict=True)
     work = sum(layer.tally.pairs for layer in sparse._requests.layers)
     return Plan(sparse._shapes, settings, max_error, round(sum(saved) / work, 4), layers)

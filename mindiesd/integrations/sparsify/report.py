@@ -91,7 +91,7 @@ def progress_bar() -> Any:
     from rich import progress
     from rich.console import Console
 
-    detail = progress.TextColumn("{task.fields[detail]}", markup=False)
+    detail = progress.TextColumn("{task.fields[detail]:.45}", markup=False)
     columns = (*progress.Progress.get_default_columns()[:3], progress.TimeElapsedColumn(), detail)
     options: dict[str, Any] = {"redirect_stdout": False, "redirect_stderr": False, "refresh_per_second": 2}
     return progress.Progress(*columns, console=Console(stderr=True), **options)
