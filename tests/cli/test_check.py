@@ -31,7 +31,8 @@ def test_every_operator_passes(mindiesd, device):
     report = mindiesd("check", "--device", device, "--dtype", "bf16", "--json")
     assert [row["operator"] for row in report["results"]] == [record.name for record in RECORDS]
     assert all(row["status"] == "ok" and row["error"] <= row["allowed"] for row in report["results"])
-    assert [(row["operator"], row["status"]) for row in report["routes"]] == [(route.name, "ok") for route in ROUTES]
+    expected = {route.name: "ok" for route in ROUTES} | ({"mix_attention": "unsupported"} if device == "npu" else {})
+    assert [(row["operator"], row["status"]) for row in report["routes"]] == list(expected.items())
     assert 0 < report["results"][0]["plain_error"] < 2**-6
     assert (report["results"][0]["refused"] > 0) == (device == "npu")
 
