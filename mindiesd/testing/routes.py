@@ -109,6 +109,12 @@ def _sparse_sample(draw: Draw, **settings: Any) -> Arguments:
     return {"query": query, "key": key, "value": value, "latent_shape_q": (9, 8, 8), "sparsity": 0.6} | settings
 
 
+def _clustered_sample(draw: Draw) -> Arguments:
+    """Tokens are clustered by their queries too, so those of a window are equal as well."""
+    arguments = _sparse_sample(draw, sparse_type="clustered")
+    return arguments | {"query": arguments["query"][:, ::64].repeat_interleave(64, 1)}
+
+
 def _dominated_sample(draw: Draw) -> Arguments:
     """Each query all but ignores the other blocks, so dropping them loses nothing."""
     arguments = _sparse_sample(draw, sparse_type="rf_v2", protect_first_frame=False)
@@ -218,7 +224,7 @@ ROUTES = (
             "rf_v2": _dominated_sample,
             "ada_bsa": lambda d: _dominated_sample(d) | {"sparse_type": "ada_bsa", "cdf_threshold": 0.9},
             "compensated": partial(_sparse_sample, sparse_type="rf_v2", compensate=True),
-            "clustered": partial(_sparse_sample, sparse_type="clustered"),
+            "clustered": _clustered_sample,
         },
         npu_takes_float32=False,
     ),
