@@ -104,11 +104,11 @@ def test_a_pair_of_blocks_takes_at_most_six_bytes(sparsity):
 
 @pytest.mark.parametrize(
     ("shape", "block", "message"),
-    [((1, 64, 2**28, 16), 128, "elements in q"), ((1, 1, 2**21, 1), 1, "key blocks"), ((1, 8, 2**23, 1), 128, "pairs")],
+    [((1, 64, 2**28, 16), 128, "q must have"), ((1, 1, 2**21, 1), 1, "key blocks"), ((1, 8, 2**23, 1), 128, "pairs")],
 )
 def test_absurd_sizes_are_refused_before_anything_is_allocated(shape, block, message):
     q = torch.zeros(1).expand(shape)
-    with pytest.raises(ParametersInvalid, match=f"{message}.* at most"):
+    with pytest.raises(ParametersInvalid, match=f"{message}.* (at most|fewer than)"):
         sparse_attention(q, q, q, sparse_type="rf_v2", latent_shape_q=(1, 1, shape[2]), block_size=block)
 
 
