@@ -61,6 +61,7 @@ def masks():
         matches_one_process({"attn_mask": mask}, {})
         with pytest.raises(mindiesd.ParametersInvalid, match="checksum of attn_mask"):
             ulysses_attention(*shards(operands()), attn_mask=mask.roll(dist.get_rank(), -1))
+    matches_one_process({"attn_mask": torch.zeros(()).expand(TOKENS, TOKENS)}, {})
     with pytest.raises(mindiesd.ParametersInvalid, match="must broadcast"):  # and not for want of memory
         ulysses_attention(*shards(operands()), attn_mask=padding.expand(2, 4, 2**40, TOKENS))
 

@@ -32,7 +32,7 @@ def describe(settings: dict[str, Any]) -> dict[str, str]:
 
 def checksum(x: torch.Tensor) -> str:
     """Of the values and their places. The device reduces them, because a mask can be gigabytes long."""
-    data = x.detach().reshape(-1).contiguous().view(torch.uint8)
+    data = x.detach().contiguous().as_strided([x.numel()], [1]).view(torch.uint8)  # one entry may have any stride
     places = torch.arange(1, min(len(data), _PRIME // 2) + 1, device=x.device)
     weights = places * places % _PRIME
     sums = torch.stack([(piece * weights[: len(piece)]).sum() for piece in data.split(_PRIME // 2)])
