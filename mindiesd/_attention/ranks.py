@@ -26,12 +26,13 @@ def count_ranks(group: Any) -> int:
     return 1 if group is None else dist.get_world_size(group)
 
 
-def of_all_ranks(x: Tensor, group: Any) -> Tensor:
+def of_all_ranks(x: Tensor, group: Any, uneven_heads: int = 0) -> Tensor:
     """Joins every rank's `[batch, heads, ...]` along the heads. Without a group, this process has them all."""
     if group is None:
         return x
-    each = [1] * count_ranks(group)
-    return torch.cat(AllToAll.apply(x.expand(len(each), *x.shape), each, each, group).unbind(), 1)
+    sent = [x.shape[1]] * (ranks := count_ranks(group))
+    received = [len(own) for own in torch.empty(uneven_heads, device="meta").chunk(ranks)] if uneven_heads else sent
+    return AllToAll.apply(torch.cat([x.transpose(0, 1)] * ranks), sent, received, group).transpose(0, 1).contiguous()
 
 
 def of_this_rank(x: Tensor, group: Any) -> Tensor:

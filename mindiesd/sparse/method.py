@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     precision: str = "bf16"  # which means no rounding, or one of the 8-bit PRECISIONS
     group: Any = None  # the process group over which Ulysses has spread this layer's heads
     key_copies: int = 1  # how often Ulysses has repeated each key head, to have one for each rank
+    uneven_heads: int = 0  # the layer's head count, if the ranks do not divide it and so the last has fewer
 
 
 class Order(NamedTuple):

@@ -51,6 +51,23 @@ def matches_one_process(name, method, text, sparse_first):
     assert differ(wanted, dense)
 
 
+@torch.no_grad()
+def unequal_heads_give_the_plan_and_the_result_of_one_process():
+    """Ranks that planned apart would disagree on which layers are sparse, and so on their collectives."""
+    model, inputs = models.wan(num_attention_heads=3), prepared("wan", 6)[1]
+
+    def plan_and_result():
+        plan = mindiesd.calibrate(model, lambda: model(**inputs), 0.05, **SMALL)
+        with mindiesd.sparsify(model, plan=plan):
+            return [layer.sparsity for layer in plan.layers], model(**inputs)[0]
+
+    dense, (sparsities, wanted) = model(**inputs)[0], plan_and_result()
+    share_out(model, ulysses_degree=2, ulysses_anything=True)
+    found = plan_and_result()
+    assert found[0] == sparsities and differ(wanted, dense)
+    assert_close(found[1], wanted)
+
+
 def refuses_the_backward_pass():
     model, inputs = prepared("wan", 6)
     share_out(model, ulysses_degree=2)

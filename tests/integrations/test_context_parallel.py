@@ -18,7 +18,6 @@ def ranks(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "method", "text", "sparse_first"),
     [
-        ("wan", "clustered", 6, True),
         ("wan", "rainfusion", 6, False),
         ("flux", "clustered", 6, False),
         ("flux", "rainfusion", 7, True),
@@ -27,6 +26,10 @@ def ranks(tmp_path_factory):
 )
 def test_against_one_process(ranks, name, method, text, sparse_first):
     ranks.run(cases.matches_one_process, name, method, text, sparse_first)
+
+
+def test_calibration_with_heads_that_do_not_divide(ranks):
+    ranks.run(cases.unequal_heads_give_the_plan_and_the_result_of_one_process)
 
 
 @pytest.mark.parametrize("case", [cases.refuses_the_backward_pass, cases.refuses_ring_attention])

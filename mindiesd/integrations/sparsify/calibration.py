@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import as_float
+from ..._attention.ranks import of_all_ranks
 from ...utils import ParametersInvalid
 from .call import AttentionCall
 from .entry import Sparsified, default_settings, left_as_it_was
@@ -62,8 +63,10 @@ class _TrialLayer(SparseLayer):
             trials.append(
                 try_sparsities(q, k, v, method, problem, self.order(q, k, method, problem, context), SPARSITIES)
             )
-        errors, norms, kept = torch.stack(trials).sum(0).unbind(1)
-        found = _Range(torch.where(errors == 0, 0, errors / norms).sqrt(), sum(x.pairs(call) for x in sparse) - kept)
+        # Ranks that planned apart would disagree on which calls are sparse, and so on their collectives.
+        own = torch.nn.functional.pad(torch.stack(trials).sum(0), (0, 1), value=sum(x.pairs(call) for x in sparse))
+        errors, norms, kept, pairs = of_all_ranks(own[None, None], context.group).sum((0, 1)).unbind(1)
+        found = _Range(torch.where(errors == 0, 0, errors / norms).sqrt(), (pairs - kept) * (own[:, 3] / pairs))
         self.tally.count_dense(call.query.shape, call.key.shape[2], "calibration")
         part = 0 if step.total == UNKNOWN else step.number * _RANGES // step.total
         with LOCK:

@@ -31,6 +31,7 @@ class Context:
     layout: Layout | None = None
     branch: Branch | None = None  # where orders are kept, if they may be
     group: Any = None  # the processes over which Ulysses has spread the heads
+    uneven_heads: int = 0  # as in Problem
     counts: bool = True  # gradient checkpointing repeats calls, which are not counted again
     shares_masks: Callable[[], bool] = bool  # whether masks of one shape are sure to be equal in all layers
     cuts: dict[Any, Any] = dataclasses.field(default_factory=dict)  # so that a shared mask is read once
@@ -84,7 +85,8 @@ class SparseLayer:
         method = settings.sparse_method()
         if isinstance(method, RainFusion):  # a single image would otherwise be protected whole
             method = dataclasses.replace(method, protect_first_frame=queries.clips[0].frames > 1)
-        return method, Problem(queries, piece.keys.geometry, sparsity, scale, settings.precision, group=context.group)
+        problem = Problem(queries, piece.keys.geometry, sparsity, scale, settings.precision)
+        return method, problem._replace(group=context.group, uneven_heads=context.uneven_heads)
 
     def order(self, q: Tensor, k: Tensor, method: Method, problem: Problem, context: Context) -> Order:
         find = functools.partial(find_order, q, k, method, problem)

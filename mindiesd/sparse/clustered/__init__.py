@@ -88,7 +88,8 @@ class Clustered(Method):
         rows, columns, block = _free_blocks(problem.queries), _free_blocks(problem.keys), problem.keys.block
         query_group = block if block % GROUP else GROUP
         (q, query_means), k, v = order.queries.apply_and_pool(q, query_group), *map(order.keys.apply, (k, v))
-        blocks, all_rows = (problem.queries.blocks, problem.keys.blocks), q.shape[1] * rows * count_ranks(problem.group)
+        group, blocks = problem.group, (problem.queries.blocks, problem.keys.blocks)
+        all_rows = rows * (problem.uneven_heads or q.shape[1] * count_ranks(group))
         keep = max(all_rows, how_many_to_keep(all_rows * columns, problem.sparsity))
         if keep >= all_rows * columns:
             return Selection(q, k, v, BlockTables(q.new_ones((*q.shape[:2], *blocks), dtype=torch.bool)))
@@ -100,6 +101,6 @@ class Clustered(Method):
         per_block = [block // query_group, count_blocks(block, GROUP)]
         constants = (x.detach() for x in (keys, bias, of_groups))
         harm = _ops.block_harm(query_means, *constants, rows, columns, per_block, problem.scale)
-        mask = of_this_rank(_ops.harmful_blocks(of_all_ranks(harm, problem.group), keep, *blocks), problem.group)
+        mask = of_this_rank(_ops.harmful_blocks(of_all_ranks(harm, group, problem.uneven_heads), keep, *blocks), group)
         slope = slope * _trust(q.detach(), k, moment.detach(), problem)
         return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slope))

@@ -175,5 +175,7 @@ class Denoiser(HasHandle):
 
 
 def context_for(module: Module, context: Context) -> Context:
-    group = ulysses_group(module)
-    return context if group is None else dataclasses.replace(context, group=group)
+    if (group := ulysses_group(module)) is None:
+        return context
+    heads = getattr(module, "heads", 0)
+    return dataclasses.replace(context, group=group, uneven_heads=heads if heads % group.size() else 0)
