@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "cpu/clusters.h"
@@ -40,12 +41,27 @@ std::vector<std::vector<Cut>> plan_cuts(int64_t tokens, int64_t block, int64_t g
   return levels;
 }
 
+// Rounds of quickselect without branches, which std::nth_element mispredicts. It then finishes, in bounded time.
+float nth_lowest(std::vector<float> values, int64_t rank) {
+  float *first = values.data(), *last = first + values.size(), *const wanted = first + rank;
+  for (int round = 0; round < 32 && last - first > 4; ++round) {
+    float* middle = first;
+    for (float pivot = *wanted, *at = first; at < last; ++at) {
+      const float value = std::exchange(*at, *middle);
+      *middle = value;
+      middle += value < pivot;
+    }
+    if (middle == first) break;
+    (wanted < middle ? last : first) = middle;
+  }
+  std::nth_element(first, wanted, last);
+  return *wanted;
+}
+
 // Moves the `left` lowest tokens to the front. Both halves keep their order, and ties go to the earlier token.
 void partition(int32_t* tokens, std::vector<float>& places, int64_t left) {
   std::ranges::replace_if(places, [](float place) { return !std::isfinite(place); }, 0.0f);
-  std::vector<float> ranked = places;
-  std::ranges::nth_element(ranked, ranked.begin() + left);
-  const float threshold = ranked[left];
+  const float threshold = nth_lowest(places, left);
   int64_t ties = left - std::ranges::count_if(places, [&](float place) { return place < threshold; });
   const std::vector<int32_t> before(tokens, tokens + places.size());
   int32_t *low = tokens, *high = tokens + left;
