@@ -211,6 +211,13 @@ def test_queries_that_look_up_other_tokens_share_blocks():
     assert errors[0] < 0.5 * errors[1]
 
 
+def test_keys_are_ordered_by_their_scores_when_all_queries_are_equal():
+    q, k, v = (x[:1, :1] for x in operands(1024, 1024, size=32))
+    q = q[:, :, :1].expand_as(k)
+    scores = (k.float() @ q[0, 0, 0].float()).gather(2, selection_of(q, k, v, {})[2])
+    assert scores.view(-1, 32).std(1).mean() < 0.1 * scores.std()
+
+
 def test_shared_keys_are_not_copied_for_each_query_head():
     q, k = (torch.randn(1, heads, 2048, 64) for heads in (8, 1))
     assert peak_bytes(lambda: clustered(q, k, k, 0.9)) - q.nbytes < 2 * q.nbytes

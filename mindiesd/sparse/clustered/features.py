@@ -62,7 +62,9 @@ def _features_of_heads(positions: Tensor, metric: Tensor, *given: Tensor) -> lis
     of_keys = covariance[:, :size, :size]
     metric = metric / _total(metric * of_keys)
     if len(sides) == 2:
-        for_queries = of_keys * (_QUERY_WEIGHT / _total(of_keys * covariance[:, size:, size:]))
+        # Constant queries would get a boundless weight, whose ridge would swamp the keys' metric.
+        overlap = _total(of_keys * covariance[:, size:, size:])
+        for_queries = of_keys * (_QUERY_WEIGHT / overlap * (overlap > _TINY))
         metric = pad(metric, (0, size, 0, size)) + pad(for_queries, (size, 0, size, 0))
     weights = (_projection(covariance, metric).unflatten(1, (-1, size)) * scales).to(sides[0].dtype)
     features = torch.baddbmm(-(means @ weights.float()).sum(1).to(weights.dtype), sides[0], weights[:, 0])
