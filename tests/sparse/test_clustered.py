@@ -171,10 +171,12 @@ def test_it_finds_clusters_that_no_grid_shows():
     assert error(clustered(k, k, v, 0.8), dense(k, k, v)) < 0.3 * error(by_position, dense(k, k, v))
 
 
-def test_the_slope_recovers_what_equal_weights_would_lose():
+@pytest.mark.parametrize(("dtype", "unit"), [(torch.float32, 1), (torch.float16, 5e4)], ids=str)
+def test_the_slope_recovers_what_equal_weights_would_lose(dtype, unit):
     """With small scores, attention is nearly linear in the query."""
     q, k, _ = operands(1024, 1024, torch.float32, 16)
-    assert error(clustered(q / 4, k, k, 0.9), dense(q / 4, k, k)) < 0.15
+    q, k, v = (x.to(dtype) for x in (q / 4 * unit, k / unit, k))
+    assert error(clustered(q, k, v, 0.9), dense(q, k, v)) < 0.15
 
 
 def test_a_sample_is_independent_of_its_batch_and_a_call_repeats(device):

@@ -57,9 +57,9 @@ def _for_each_key_head(reduce: Callable[..., Tensor], x: Tensor, k: Tensor, prob
     return of_this_rank(reduced.repeat_interleave(copies, 1), group)
 
 
-def _trust(q: Tensor, k: Tensor, moment: Tensor, problem: Problem) -> Tensor:
+def _trust(lengths: Tensor, k: Tensor, moment: Tensor, problem: Problem) -> Tensor:
     """The slope is linear in the query, and would throw one that dwarfs the others out of the values' range."""
-    usual, lengths = moment.diagonal(dim1=2, dim2=3).sum(2).sqrt(), torch.linalg.vector_norm(q, dim=3)
+    usual = moment.diagonal(dim1=2, dim2=3).sum(2).sqrt()
     longest = _for_each_key_head(torch.amax, lengths[:, :, : problem.queries.video_tokens].amax(2), k, problem)
     return (_MOST_LENGTHS * usual / longest).nan_to_num(1).clamp(max=1)[..., None, None]
 
@@ -87,7 +87,9 @@ class Clustered(Method):
     def select(self, q: Tensor, k: Tensor, v: Tensor, order: Order, problem: Problem) -> Selection:
         rows, columns, block = _free_blocks(problem.queries), _free_blocks(problem.keys), problem.keys.block
         query_group = block if block % GROUP else GROUP
-        (q, query_means), k, v = order.queries.apply_and_pool(q, query_group), *map(order.keys.apply, (k, v))
+        q, query_means = order.queries.apply_and_pool(q, query_group)
+        wide = torch.float32 if q.dtype == torch.float16 else None  # a copy, so it is freed before the next two
+        lengths, k, v = torch.linalg.vector_norm(q.detach(), dim=3, dtype=wide), *map(order.keys.apply, (k, v))
         group, blocks = problem.group, (problem.queries.blocks, problem.keys.blocks)
         all_rows = rows * (problem.uneven_heads or q.shape[1] * count_ranks(group))
         keep = max(all_rows, how_many_to_keep(all_rows * columns, problem.sparsity))
@@ -102,5 +104,5 @@ class Clustered(Method):
         constants = (x.detach() for x in (keys, bias, of_groups))
         harm = _ops.block_harm(query_means, *constants, rows, columns, per_block, problem.scale)
         mask = of_this_rank(_ops.harmful_blocks(of_all_ranks(harm, group, problem.uneven_heads), keep, *blocks), group)
-        slope = slope * _trust(q.detach(), k, moment.detach(), problem)
+        slope = slope * _trust(lengths, k, moment.detach(), problem)
         return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slope))
