@@ -101,6 +101,7 @@ const Schema kSteps[] = {
     // tables.py
     {"block_mask", "(Tensor? blocks, Tensor? counts, " + kBlockingArguments + ") -> Tensor"},
     {"block_lists", "(Tensor? mask, " + kBlockingArguments + ") -> (Tensor, Tensor)"},
+    {"list_blocks", "(Tensor mask, Tensor(a!) indices, Tensor(b!) counts) -> ()"},
     // means.py
     {"pool_groups", "(Tensor key, Tensor value, SymInt block, int group) -> (Tensor, Tensor, Tensor)"},
     {"merge_means",
@@ -120,6 +121,9 @@ const Schema kSteps[] = {
     {"summarise_groups",
      "(Tensor key, Tensor value, Tensor metric, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, "
      "Tensor, Tensor, Tensor, Tensor)"},
+    {"summaries_backward",
+     "(Tensor key, Tensor value, Tensor metric, Tensor grad_key_means, Tensor grad_value_means, Tensor grad_bias, "
+     "Tensor grad_slope, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, Tensor, Tensor)"},
     // harmful_blocks.py
     {"block_harm",
      "(Tensor query_means, Tensor key_means, Tensor bias, Tensor harm, SymInt rows, SymInt columns, SymInt[] "
@@ -132,6 +136,7 @@ const Schema kSteps[] = {
     // reorder.py
     {"reorder", "(Tensor x, Tensor source, Tensor destination, bool tokens_first) -> Tensor"},
     {"reorder_and_pool", "(Tensor x, Tensor source, Tensor destination, SymInt block) -> (Tensor, Tensor)"},
+    {"complete_order", "(Tensor first, Tensor? rest) -> (Tensor, Tensor)"},
     // best_blocks.py
     {"best_blocks",
      "(Tensor q_means, Tensor k_means, Tensor q_protected, Tensor k_protected, float scale, SymInt keep) -> Tensor[]"},

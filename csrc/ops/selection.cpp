@@ -1,5 +1,6 @@
 #include "ops/selection.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
@@ -76,6 +77,20 @@ void in_pieces(const at::Tensor& rows, Convert convert) {
   }
 }
 
+// Fills `indices` with the columns that each row of `mask` keeps, and then -1. All are [samples, heads, q_blocks, ...].
+void list_blocks(const at::Tensor& mask, const at::Tensor& indices, const at::Tensor& counts) {
+  const int64_t columns = mask.size(3), width = indices.size(3);
+  // The NPU sorts floats on its vector cores, but not integers.
+  const at::Tensor numbers = at::arange(columns, mask.options().dtype(at::kFloat));
+  if (columns < width) indices.fill_(-1);
+  if (columns == 0) counts.zero_();
+  in_pieces(mask, [&](const auto& piece) {
+    const at::Tensor ranked = std::get<0>(at::sort(at::where(piece(mask), numbers, width)));
+    piece(indices).narrow(3, 0, columns).copy_(ranked.masked_fill_(ranked.eq(width), -1));
+    piece(counts).copy_(piece(mask).sum(-1));
+  });
+}
+
 at::Tensor block_mask(const OptionalTensor& blocks, const OptionalTensor& counts, const at::Tensor& query,
                       const at::Tensor& key, at::IntArrayRef block_shape, at::OptionalIntArrayRef q_lens,
                       at::OptionalIntArrayRef kv_lens) {
@@ -96,6 +111,7 @@ std::tuple<at::Tensor, at::Tensor> block_lists(const OptionalTensor& mask, const
 TORCH_LIBRARY_IMPL(mindiesd_internal, CompositeExplicitAutograd, m) {
   m.impl("block_mask", block_mask);
   m.impl("block_lists", block_lists);
+  m.impl("list_blocks", list_blocks);
 }
 
 at::Tensor blocks_of(const SampleRun& run, const at::Tensor& mask) {
@@ -144,17 +160,11 @@ BlockTables::Lists BlockTables::lists() const {
     return {at::arange(width, options).expand({call_.table_rows, call_.q_heads, width}), counts};
   }
   const at::Tensor indices = at::empty({call_.table_rows, call_.q_heads, width}, options);
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("mindiesd_internal::list_blocks", "")
+                             .typed<decltype(list_blocks)>();
   for (const SampleRun& run : call_.runs) {
-    const at::Tensor selected = blocks_of(run, mask_), rows = call_.rows_of(run, indices);
-    // The NPU sorts floats on its vector cores, but not integers.
-    const at::Tensor numbers = at::arange(run.kv_blocks, options.dtype(at::kFloat));
-    if (run.kv_blocks < width) rows.fill_(-1);
-    if (run.kv_blocks == 0) call_.rows_of(run, counts).zero_();
-    in_pieces(selected, [&](const auto& piece) {
-      const at::Tensor ranked = std::get<0>(at::sort(at::where(piece(selected), numbers, width)));
-      piece(rows).narrow(3, 0, run.kv_blocks).copy_(ranked.masked_fill_(ranked.eq(width), -1));
-      piece(call_.rows_of(run, counts)).copy_(piece(selected).sum(-1));
-    });
+    op.call(blocks_of(run, mask_), call_.rows_of(run, indices), call_.rows_of(run, counts));
   }
   return {indices, counts};
 }

@@ -20,6 +20,11 @@ class TokenOrder(NamedTuple):
     destination: Tensor  # its inverse
     protected: Tensor  # per block: it attends to everything, and everything attends to it
 
+    @staticmethod
+    def of(first: Tensor, rest: Tensor | None, protected: Tensor) -> "TokenOrder":
+        source, destination = _ops.complete_order(first, rest)
+        return TokenOrder(source, destination, protected)
+
     def apply(self, x: Tensor) -> Tensor:
         return _ops.reorder(x, self.source, self.destination, False)
 
@@ -37,6 +42,19 @@ def inverse_of(source: Tensor) -> Tensor:
     # In 32 bits, which the NPU scatters on its vector cores.
     positions = torch.arange(source.shape[-1], dtype=torch.int32, device=source.device).expand(source.shape)
     return positions.scatter(-1, source, positions).long()
+
+
+def complete_order(first: Tensor, rest: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The `source` and `destination` of an order in which `rest`, the same for every head, follows `first`."""
+    source = (
+        first.to(torch.long, copy=True) if rest is None else torch.cat([first, rest.expand(*first.shape[:-1], -1)], -1)
+    )
+    return source.contiguous(), inverse_of(source).contiguous()
+
+
+def empty_order(first: Tensor, rest: Tensor | None) -> tuple[Tensor, Tensor]:
+    shape = (*first.shape[:-1], first.shape[-1] + (0 if rest is None else rest.shape[0]))
+    return first.new_empty(shape, dtype=torch.long), first.new_empty(shape, dtype=torch.long)
 
 
 def empty_reordered(x: Tensor, tokens_first: bool) -> Tensor:
@@ -76,3 +94,4 @@ def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
 
 register_step("reorder", reorder, lambda x, source, destination, first: empty_reordered(x, first), _backward)
 register_step("reorder_and_pool", reorder_and_pool, empty_pooled, _backward)
+register_step("complete_order", complete_order, empty_order)

@@ -78,3 +78,4 @@ def _fake_lists(mask: Tensor | None, *blocking: Any) -> tuple[Tensor, ...]:
 
 register_step("block_mask", None, _fake_mask)
 register_step("block_lists", None, _fake_lists)
+register_step("list_blocks", None, lambda *_: None)

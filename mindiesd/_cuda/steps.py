@@ -1,5 +1,7 @@
 """The CUDA forms of the steps around the attention kernel. Their plain forms say what each computes."""
 
+import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,19 +11,17 @@ from .._attention import reorder as plain_order
 from .._attention.means import Means, empty_pools
 from .._attention.tables import Blocking, BlockTables, count_blocks, pieces
 from .._torch import without_autocast
-from ..sparse.clustered import summaries as plain_summaries
+from ..sparse.clustered.summaries import summaries_backward, summarise_groups
 from ..sparse.rainfusion import selection as plain_selection
 
 _PAIRS_PER_PIECE = 2**18
-_MOST_CHANNELS = 128  # the summaries' kernel holds a square of the head size on the chip
+_MOST_CHANNELS = 128  # some kernels hold a square of the head size on the chip
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
 def reorder(x: Tensor, source: Tensor, destination: Tensor, tokens_first: bool) -> Tensor:
     from .kernels.steps import gather_tokens
 
-    if source.dim() > 1:  # the kernel takes one order for all heads
-        return plain_order.reorder(x, source, destination, tokens_first)
     out = plain_order.empty_reordered(x, tokens_first)
     gather_tokens(x, source, out, block=128)
     return out
@@ -30,8 +30,6 @@ def reorder(x: Tensor, source: Tensor, destination: Tensor, tokens_first: bool) 
 def reorder_and_pool(x: Tensor, source: Tensor, destination: Tensor, block: int) -> tuple[Tensor, Tensor]:
     from .kernels.steps import gather_tokens
 
-    if source.dim() > 1:
-        return plain_order.reorder_and_pool(x, source, destination, block)
     out, means = plain_order.empty_pooled(x, source, destination, block)
     gather_tokens(x, source, out, block, means)
     return out, means
@@ -64,12 +62,6 @@ def pool_groups(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Ten
     return pools
 
 
-def merge_means(*arguments: Any) -> None:
-    from .kernels import means
-
-    means.merge_means(*arguments)
-
-
 def means_backward(*arguments: Any) -> list[Tensor]:
     from .kernels.means_backward import differentiate_means
 
@@ -81,29 +73,34 @@ def means_backward(*arguments: Any) -> list[Tensor]:
         return differentiate_means(grad_out, grad_lse, out, lse, query, kept, Means(*means), block, group, scale)
 
 
-def cluster_tokens(*arguments: Any) -> Tensor:
-    from .kernels import clusters
+def _kernel(module: str, name: str, plain: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """A step that a module of kernels has as it is. `plain` serves the heads whose squares do not fit on the chip."""
 
-    return clusters.cluster_tokens(*arguments)
+    def step(x: Tensor, *arguments: Any) -> Any:
+        # Consumer GPUs lack the shared memory for the widest squares in float32, or for two of them in TF32.
+        is_large = x.dtype == torch.float32 or (x.dtype == torch.float16 and plain is summaries_backward)
+        if plain and x.shape[3] > (_MOST_CHANNELS // 2 if is_large else _MOST_CHANNELS):
+            with without_autocast():
+                return plain(x, *arguments)
+        return getattr(importlib.import_module(f".kernels.{module}", __package__), name)(x, *arguments)
+
+    return step
 
 
-def summarise_groups(key: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    from .kernels import summaries
-
-    # The widest float32 tiles need more shared memory than consumer GPUs have.
-    fits = key.shape[3] <= (_MOST_CHANNELS // 2 if key.dtype == torch.float32 else _MOST_CHANNELS)
-    with without_autocast():
-        return (summaries if fits else plain_summaries).summarise_groups(key, *arguments)
-
-
-for _step in (
-    reorder,
-    reorder_and_pool,
-    best_blocks,
-    pool_groups,
-    merge_means,
-    means_backward,
-    cluster_tokens,
-    summarise_groups,
-):
-    _library.impl(_step.__name__, _step, "CUDA")
+STEPS: dict[str, Callable[..., Any]] = {
+    **{step.__name__: step for step in (reorder, reorder_and_pool, best_blocks, pool_groups, means_backward)},
+    **{
+        name: _kernel(module, name, plain)
+        for module, name, plain in (
+            ("steps", "complete_order", None),
+            ("steps", "list_blocks", None),
+            ("means", "merge_means", None),
+            ("clusters", "cluster_tokens", None),
+            ("summaries", "summarise_groups", summarise_groups),
+            ("summaries", "summaries_backward", summaries_backward),
+            ("harm", "block_harm", None),
+        )
+    },
+}
+for _name, _step in STEPS.items():
+    _library.impl(_name, _step, "CUDA")

@@ -44,6 +44,9 @@ class Video(NamedTuple):
         return DeviceDraw(setting)(3, 1, self.heads, math.prod(self.grid), HEAD_SIZE)
 
 
+WAN = {"480p": Video((21, 30, 52), 12), "720p": Video((21, 45, 80), 40)}
+
+
 def videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
     """With their names, and whether they run by default."""
     on_cpu = setting.device.type == "cpu"
@@ -53,8 +56,7 @@ def videos(setting: Setting) -> Iterator[tuple[str, Video, bool]]:
     if on_cpu:
         yield "short", Video((21, 15, 26), 4), True
         yield "long", Video((21, 75, 52), 4), False
-    yield "480p", Video((21, 30, 52), 12), not on_cpu
-    yield "720p", Video((21, 45, 80), 40), not on_cpu
+    yield from ((name, video, not on_cpu) for name, video in WAN.items())
 
 
 def problem_for(video: Video, sparsity: float) -> Problem:

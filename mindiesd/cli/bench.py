@@ -12,6 +12,7 @@ from typing import Annotated, NamedTuple
 import torch
 import typer
 
+from .._cuda.support import triton_problem
 from ..bench import SUBJECTS
 from ..bench.plot import file_types, save_plot
 from ..bench.race import Case, Setting, Unavailable
@@ -19,7 +20,7 @@ from ..bench.timing import reuse_freed_memory, time_race
 from ..testing import RECORDS
 from ..utils import ParametersInvalid, logger
 from . import options, saved
-from .bench_table import show
+from .bench_table import show, show_launches
 from .environment import describe
 from .saved import Row
 
@@ -134,12 +135,29 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw the results here. It needs matplotlib.")] = None,
     as_json: options.AsJson = False,
     clip: Annotated[list[Path] | None, typer.Option(help="A video of your own, for accuracy. May be repeated.")] = None,
+    launches: Annotated[bool, typer.Option("--launches", help="Only count a clustered call's CUDA kernels.")] = False,
 ) -> None:
     """Time operators beside their peers. Exits 1 if one fails or is slower than the baseline, 2 for bad usage.
 
     Besides operators it takes: sparse_attention, compensation, clustered, selection, backward, dense,
     quantized_linear, accuracy, wan_block, flux_block and tiny_calls.
     """
+    if launches:
+        if (
+            names not in (None, [], ["clustered"])
+            or file
+            or device
+            or dtype
+            or case
+            or save
+            or baseline
+            or plot
+            or as_json
+        ):
+            options.fail("--launches counts clustered attention on an H100, and takes no other name or option")
+        if problem := triton_problem():
+            options.fail(f"--launches cannot load the CUDA kernels: {problem}")
+        return show_launches()
     chosen = options.choose(names, file, list(SUBJECTS)[len(RECORDS) :])
     target = options.choose_device(device)
     dtypes = options.choose_dtypes(dtype, ("bfloat16", "float32") if target.type == "cpu" else ("bfloat16",))

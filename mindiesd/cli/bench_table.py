@@ -2,6 +2,8 @@
 
 from rich.table import Table
 
+from ..bench.attention import WAN
+from ..bench.launches import count_launches
 from ..bench.timing import OURS
 from ..utils.log import printable
 from .options import plain_console
@@ -49,3 +51,10 @@ def show(report: Document) -> None:
         )
         for line in (*failure["message"].splitlines()[:20], f"reproduce: {failure['command']}"):
             console.print(f"  {printable(line)}", soft_wrap=True)
+
+
+def show_launches() -> None:
+    print("Clustered attention at sparsity 0.9 in bfloat16, counted for an H100. Nothing is run or timed.")
+    for name, video in WAN.items():
+        for call, launches in count_launches(video).items():
+            print(f"{name}, {call}: {len(launches)} launches, {sum(size for _, size in launches) / 1e9:.1f} GB")

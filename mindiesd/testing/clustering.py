@@ -87,6 +87,13 @@ def summarise_groups(
     return tuple(torch.stack(each).unflatten(0, (batch, heads)) for each in zip(*results, strict=True))
 
 
+def _summaries_backward(key: Tensor, value: Tensor, metric: Tensor, **a: Any) -> tuple[Tensor, ...]:
+    leaves = [x.clone().requires_grad_() for x in (key, value, metric)]
+    upstream = [a.pop(f"grad_{name}") for name in ("key_means", "value_means", "bias", "slope")]
+    results = summarise_groups(leaves[0], leaves[1], leaves[2], **a)
+    return torch.autograd.grad((*results[:3], results[4]), leaves, upstream)
+
+
 def _block_harm(query_means: Tensor, key_means: Tensor, bias: Tensor, harm: Tensor, **a: Any) -> Tensor:
     key_means, bias, harm = (x.repeat_interleave(2, 1) for x in (key_means, bias, harm))
     found = (query_means @ key_means.mT * a["scale"] + bias[:, :, None]).softmax(3) * harm[:, :, None]
@@ -101,31 +108,46 @@ def _harmful_blocks(harm: Tensor, keep: int, rows: int, columns: int) -> Tensor:
     return torch.nn.functional.pad(kept, (0, columns - harm.shape[3], 0, rows - harm.shape[2]), value=True)
 
 
-_SIZES = {"block": 40, "group": 16}
-
-
 def _feature_sample(draw: Draw) -> Arguments:
     root, (x, query) = draw(2, 2, 6, 20, dtype=torch.float32), draw(2, 2, 90, 2, 6).transpose(2, 3)
     return {"x": x + 1, "query": query * 5, "members": torch.arange(7, 90), "metric": root @ root.mT}
 
 
 def _cluster_sample(draw: Draw) -> Arguments:
-    return {"features": draw(1, 310, 2, 32).transpose(1, 2) / 8, "members": torch.arange(7, 310)} | _SIZES
+    return {
+        "features": draw(1, 310, 2, 32).transpose(1, 2) / 8,
+        "members": torch.arange(7, 310),
+        "block": 40,
+        "group": 16,
+    }
 
 
-def _summary_sample(draw: Draw) -> Arguments:
-    root = draw(2, 2, 20, 20, dtype=torch.float32)
-    operands = {"key": draw(2, 2, 110, 20), "value": draw(2, 2, 110, 20), "metric": root @ root.mT / 20}
-    return operands | {"free_keys": 100, "scale": -0.3} | _SIZES
+def _summary_sample(draw: Draw, size: int = 20, group: int = 16) -> Arguments:
+    root = draw(2, 2, size, size, dtype=torch.float32)
+    operands = {"key": draw(2, 2, 110, size), "value": draw(2, 2, 110, size), "metric": root @ root.mT / size}
+    return operands | {"free_keys": 100, "block": 40, "group": group, "scale": -0.3}
 
 
-def _harm_sample(draw: Draw) -> Arguments:
+def _summary_gradients(draw: Draw, size: int = 20, group: int = 16) -> Arguments:
+    groups = (2, 2, len(groups_of(110, 40, group)))
+    grads = {"grad_key_means": draw(*groups, size), "grad_value_means": draw(*groups, size)}
+    grads |= {"grad_bias": draw(*groups).float(), "grad_slope": 30 * draw(2, 2, size, size).float()}
+    return _summary_sample(draw, size, group) | grads
+
+
+def _harm_sample(draw: Draw, size: int = 20) -> Arguments:
     bias, harm = draw(2, 2, 2, 17, dtype=torch.float32)
-    groups = {"key_means": draw(2, 2, 17, 20), "bias": bias, "harm": harm.square()}
+    groups = {"key_means": draw(2, 2, 17, size), "bias": bias, "harm": harm.square()}
     sizes = {"rows": 4, "columns": 5, "groups_per_block": [2, 3], "scale": 0.7}
-    return {"query_means": draw(2, 4, 7, 20, dtype=torch.float32)} | groups | sizes
+    return {"query_means": draw(2, 4, 7, size, dtype=torch.float32)} | groups | sizes
 
 
+# For `mindiesd check`, because a GPU's kernels are compiled for each size.
+AT_A_MODELS_SIZE = {
+    "summarise_groups": lambda draw: _summary_sample(draw, 128, 32),
+    "summaries_backward": lambda draw: _summary_gradients(draw, 128, 32),
+    "block_harm": lambda draw: _harm_sample(draw, 128),
+}
 CLUSTERING = (
     Step(
         "score_metric",
@@ -146,6 +168,7 @@ CLUSTERING = (
     ),
     Step("cluster_tokens", _cluster_sample, cluster_tokens),
     Step("summarise_groups", _summary_sample, summarise_groups, is_differentiable=True),
+    Step("summaries_backward", _summary_gradients, _summaries_backward),
     Step("block_harm", _harm_sample, _block_harm, read=lambda found, _: found.clamp(max=10)),
     Step(
         "harmful_blocks",

@@ -16,8 +16,10 @@ from torch import Tensor
 from .. import layers
 from .._attention.attend_8bit import attend_8bit
 from .._attention.tables import BlockTables
+from .._cuda import steps as cuda_steps
 from . import attention, laser, rotary
 from .attention_case import AttentionCase
+from .clustering import AT_A_MODELS_SIZE
 from .quantized_linear import QUANTIZED_LINEAR
 from .record import COMPOSED, Arguments, Draw, Record, Sample, find_operator, sample
 from .steps import STEPS, in_float64
@@ -194,6 +196,26 @@ def _means_gradients(**arguments: Any) -> list[Tensor]:
     return [x.to(arguments["query"].dtype) for x in torch.ops.mindiesd_internal.means_backward(**arguments)]
 
 
+_FUSED = {step.name: step for step in STEPS if step.name in cuda_steps.STEPS and step is not _MEANS_BACKWARD}
+
+
+def _step_sample(name: str, draw: Draw) -> Arguments:
+    return {"like": draw(1), "name": name} | AT_A_MODELS_SIZE.get(name, _FUSED[name].make)(draw)
+
+
+def _run_step(like: Tensor, name: str, **arguments: Any) -> list[Tensor]:
+    """The step's results, in the dtype of `like`. For float64 they are its reference's."""
+    step = _FUSED[name]
+    if like.dtype == torch.float64:
+        results = step.reference(**in_float64(arguments))
+    else:
+        arguments |= {written: arguments[written].clone() for written in step.writes}
+        results = find_operator(f"mindiesd_internal::{name}")(**arguments)
+        results = [arguments[written] for written in step.writes] or step.read(results, arguments)
+    results = [results] if isinstance(results, Tensor) else results
+    return [x.to(like.dtype if x.is_floating_point() else torch.float32).contiguous() for x in results]
+
+
 def _one_row(shape: tuple[int, ...], mode: int, dtype: torch.dtype) -> Arguments:
     draw, row = Draw(dtype), (1,) * (len(shape) - 1) + shape[-1:]
     return {"query": draw(*shape), "key": draw(*row), "value": draw(*row), "mode": mode}
@@ -254,6 +276,13 @@ ROUTES = (
         _means_gradients,
         lambda a, dtype: [x.to(dtype) for x in _MEANS_BACKWARD.reference(**in_float64(a))],
         {"with_a_slope": _MEANS_BACKWARD.make},
+        npu_takes_float32=False,
+    ),
+    _route(
+        "fused_steps",
+        _run_step,
+        lambda a, dtype: _run_step(**a | {"like": a["like"].to(dtype)}),
+        {name: partial(_step_sample, name) for name in _FUSED},
         npu_takes_float32=False,
     ),
     dataclasses.replace(

@@ -203,6 +203,12 @@ STEPS = (
     Step("block_mask", lambda d: _LISTS | _blocking(d), lambda **_: _MASK),
     Step("block_lists", lambda d: {"mask": _MASK} | _blocking(d), lambda **_: tuple(_LISTS.values())),
     Step(
+        "list_blocks",
+        lambda d: {"mask": _MASK, "indices": _MASK.int(), "counts": _MASK[..., 0].int()},
+        lambda **_: tuple(table.transpose(0, 1)[None] for table in _LISTS.values()),
+        writes=("indices", "counts"),
+    ),
+    Step(
         "pool_groups",
         lambda d: {"key": d(2, 2, _TOKENS, 16), "value": d(2, 2, _TOKENS, 16), "block": _BLOCK, "group": _GROUP},
         _pool_groups,
@@ -219,6 +225,11 @@ STEPS = (
         lambda d: _order_sample(d) | {"block": _BLOCK},
         lambda **a: (_reorder(**a), _pooled(_reorder(**a), _BLOCK).detach()),
         is_differentiable=True,
+    ),
+    Step(
+        "complete_order",
+        lambda d: {"first": d(2, 2, 1100, dtype=torch.float32).argsort() + 3, "rest": torch.arange(3)},
+        lambda first, rest: (source := torch.cat([first, rest.expand(2, 2, -1)], 2), source.argsort()),
     ),
     Step("best_blocks", _best_blocks_sample, _best_blocks, read=_as_mask),
     *CLUSTERING,

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 import triton
+from typer.testing import CliRunner
 
 from mindiesd._cuda import support
 from mindiesd._native.builder import find_nvcc
+from mindiesd.cli import app
 
 from ..helpers import ROOT, run, run_python
 from . import EXHAUSTIVE, workloads
@@ -30,10 +32,10 @@ USUAL = [
     ("sm_80", "means", BF16, 128),
     ("sm_120", "means", BF16, 128),
     ("sm_86", "gradients_of_means", BF16, 128),
-    ("sm_90", "selection", BF16, 128),
+    *(("sm_90", workload, BF16, 128) for workload in ("selection", "clustering", "summaries", "gradients_of_means")),
     ("sm_90", "layers", BF16, 128),
 ]
-OTHERS = [("sm_86", "attention", FP32, 256, 128), ("sm_86", "clustering", BF16, 128, 128)]
+OTHERS = [("sm_86", "attention", FP32, 256, 128), ("sm_86", "summaries", BF16, 128, 128)]
 # Small tiles compile quickly.
 ENDS = [("oldest", "sm_80", 16, 16), ("newest", "sm_90", 16, 16)]
 BETWEEN = {"3.7": (3, 7), "3.8": (3, 8)}  # they bring another ptxas than either end
@@ -41,14 +43,15 @@ if EXHAUSTIVE:
     USUAL = [
         *itertools.product(SHARED_MEMORY, ATTENTION, (BF16, FP16), (128, 64)),
         *itertools.product(SHARED_MEMORY, ("selection", "layers"), [BF16], [128]),
+        *itertools.product(["sm_90"], ("clustering", "summaries"), (BF16, FP16), (128, 64)),
     ]
     # For each family of tilings, the targets with the least shared memory.
     SHAPES = [(FP16, 256, 128), (BF16, 128, 64), (BF16, 72, 200)]
     OTHERS = [
         *((t, w, *shape) for t in ("sm_86", "sm_90", "sm_100", "gfx942") for w in ATTENTION for shape in SHAPES),
         *itertools.product(("sm_86", "gfx942"), ATTENTION, [FP32], (128, 256), [128]),
-        *itertools.product(("sm_86", "sm_120", "gfx942"), ["clustering"], [FP32], (64, 128), [128]),
-        *itertools.product(SHARED_MEMORY, ["clustering"], [BF16], [128], [128]),
+        *itertools.product(("sm_86", "sm_120", "gfx942"), ("clustering", "summaries"), [FP32], (64, 128), [128]),
+        *itertools.product(SHARED_MEMORY, ("clustering", "summaries"), [BF16], [128], [128]),
     ]
     ENDS += itertools.product(("oldest", "newest"), SHARED_MEMORY, [128], [128])
     ENDS.remove(("oldest", "sm_120", 128, 128))  # we refuse that pair
@@ -67,7 +70,11 @@ def compile_for(target, workload, dtype, size, block):
 def test_usual_calls_fit_without_spills(target, workload, dtype, size):
     launches = compile_for(target, workload, dtype, size, 128)
     assert [(launch.kernel.name, spilled) for launch in launches if (spilled := launch.spilled_bytes())] == []
-    if target != "gfx942" and workload != "selection":  # they use wide loads, or the tensor cores
+    if target == "sm_90":  # where ptxas serialises a kernel, it waits after each of the asynchronous products
+        for launch in launches:
+            code = launch.inspect("-sass")
+            assert 2 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA"), launch.kernel.name
+    if target != "gfx942" and workload not in ("selection", "clustering"):  # they use wide loads, or the tensor cores
         assert re.search(r"LDG\.E\.128" if workload == "layers" else "HMMA|HGMMA", launches[-1].inspect("-sass"))
 
 
@@ -107,10 +114,16 @@ def test_no_length_compiles_a_kernel_again(monkeypatch):
     monkeypatch.setattr(triton.JITFunction, "run", note)
     for tokens in (4096, 4097, 4200, 4096 + 8 * 128, 4608):
         monkeypatch.setattr(workloads, "TOKENS", tokens)
-        for workload in (*ATTENTION, "attention_8bit", "linear_8bit"):
+        for workload in (*ATTENTION, "attention_8bit", "linear_8bit", "summaries"):
             getattr(workloads, workload)(BF16, 128, 128)
         counts.append(len(variants))
     assert 9 <= counts[0] == counts[-1]
+
+
+def test_bench_counts_what_the_docs_say():
+    printed = CliRunner().invoke(app, ["bench", "--launches"]).stdout
+    assert printed.count("launches") == 6
+    assert printed in (ROOT / "docs/performance.md").read_text()
 
 
 def check_this_triton(target, size, block):
@@ -118,7 +131,7 @@ def check_this_triton(target, size, block):
     sources = "".join(path.read_text() for path in (ROOT / "mindiesd/_cuda/kernels").glob("*.py"))
     if target in ("sm_80", "sm_86", "gfx942"):
         launched.add("_round_groups")  # it needs FP8
-    assert launched == set(re.findall(r"(?<!def )\blaunch\(\s*(\w+),", sources))
+    assert launched == set(re.findall(r"(?<!def )\b_?launch\(\s*(?!kernel)(\w+),", sources))
     check_a_remembered_launch_equals_tritons_own()
 
 

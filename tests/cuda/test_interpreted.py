@@ -9,9 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindiesd._cuda import steps as cuda_steps
-from mindiesd.testing import FUSED_LAYERS
+from mindiesd.testing import FUSED_LAYERS, clustering
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
+from mindiesd.testing.record import Draw
 from mindiesd.testing.routes import ROUTES
 from mindiesd.testing.steps import STEPS
 
@@ -87,7 +88,22 @@ class TestInterpreted:
     @pytest.mark.parametrize("value", [0.0, torch.nan])
     def test_tokens_that_tie_keep_their_order(self, value):
         x, members = torch.full((1, 1, 150, 32), value), torch.arange(150)
-        assert torch.equal(cuda_steps.cluster_tokens(x, members, 100, 32)[0, 0], members)
+        assert torch.equal(cuda_steps.STEPS["cluster_tokens"](x, members, 100, 32)[0, 0], members)
+
+    def test_levels_that_share_a_launch(self):
+        x, members = Draw(torch.float32)(1, 1, 700, 32) / 6, torch.arange(3, 700)
+        found = cuda_steps.STEPS["cluster_tokens"](x, members, 150, 64)
+        assert torch.equal(found, clustering.cluster_tokens(x.double(), members, 150, 64))
+
+    @pytest.mark.parametrize("name", clustering.AT_A_MODELS_SIZE)
+    def test_the_check_of_fused_steps(self, name):
+        (route,) = (route for route in ROUTES if route.name == "fused_steps")
+
+        def call(**arguments):
+            with AsOnCuda():
+                return route.wrapper(**arguments)
+
+        judge(route, next(x for x in route.samples if x.name == name).make(torch.bfloat16), "cpu", call).check()
 
     @pytest.mark.parametrize("block", [128, 100])
     def test_bad_entries(self, block):
@@ -100,7 +116,7 @@ class TestInterpreted:
 
         check_bad_rows_are_nan(call, "cpu", block)
 
-    @pytest.mark.parametrize("step", [step for step in STEPS if hasattr(cuda_steps, step.name)], ids=lambda s: s.name)
+    @pytest.mark.parametrize("step", [step for step in STEPS if step.name in cuda_steps.STEPS], ids=lambda s: s.name)
     def test_step(self, step):
         check_step(step, "cpu", torch.float16, as_on_cuda(f"mindiesd_internal::{step.name}"))
 

@@ -8,7 +8,7 @@ from mindiesd._cuda.kernels.linear import round_to_mxfp8
 from mindiesd._cuda.run import Run
 from mindiesd.testing.record import find_operator
 
-NAMES = ("attention", "gradients", "means", "gradients_of_means", "selection", "clustering", "layers")
+NAMES = ("attention", "gradients", "means", "gradients_of_means", "selection", "clustering", "summaries", "layers")
 NAMES += ("attention_8bit", "linear_8bit")
 TOKENS, GROUP = 2048, 32
 
@@ -59,7 +59,7 @@ def gradients(dtype, size, block, device="cpu"):
 def means(dtype, size, block):
     x, lse, indices, _ = _operands(dtype, size, block)
     steps.pool_groups(x, x, block, GROUP)
-    steps.merge_means(x, lse, x, indices.transpose(0, 1)[None].bool(), *_means(x, block), block, GROUP, 0.1)
+    steps.STEPS["merge_means"](x, lse, x, indices.transpose(0, 1)[None].bool(), *_means(x, block), block, GROUP, 0.1)
 
 
 def gradients_of_means(dtype, size, block, device="cpu"):
@@ -76,9 +76,19 @@ def selection(dtype, size, block):
 
 
 def clustering(dtype, size, block):
-    x, metric = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size)
-    steps.cluster_tokens(x.new_zeros(1, 2, TOKENS, 32), torch.arange(TOKENS), 1024, 1024)
-    steps.summarise_groups(x, x, metric, TOKENS, block, GROUP, 1.0)
+    x, order = _operands(dtype, size, block)[0], torch.arange(TOKENS)
+    steps.STEPS["cluster_tokens"](x.new_zeros(1, 2, TOKENS, 32), order, block, GROUP)
+    steps.STEPS["complete_order"](order.int(), None)
+
+
+def summaries(dtype, size, block):
+    x, metric, order = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size), torch.arange(TOKENS)
+    _, pooled = steps.reorder_and_pool(x, order, order, GROUP)
+    keys, values, bias, harm, slope = steps.STEPS["summarise_groups"](x, x, metric, TOKENS, block, GROUP, 1.0)
+    steps.STEPS["summaries_backward"](x, x, metric, keys, values, bias, slope, TOKENS, block, GROUP, 1.0)
+    mask = torch.zeros(1, 2, 9, 9, dtype=torch.bool)
+    steps.STEPS["list_blocks"](mask, mask.int(), mask[..., 0].int())
+    steps.STEPS["block_harm"](pooled, keys, bias, harm, 9, 9, [4, 4], 1.0)
 
 
 def layers(dtype, size, block):

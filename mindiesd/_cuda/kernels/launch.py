@@ -7,11 +7,17 @@ import triton
 from torch import Tensor
 
 from .. import support
+from ..ledger import note_launch
 from ..run import copy_engine_can_read
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> Any:
-    """Runs on the GPU of the first argument, and returns the compiled kernel."""
+def launch(kernel: Any, programs: int, *arguments: Any, moves: Any = (), **options: Any) -> Any:
+    """Runs on the GPU of the first argument, and returns the compiled kernel. With meta tensors it only counts.
+
+    `moves` lists a tensor for each pass over memory, unless that is one for each tensor among the arguments.
+    """
+    if arguments[0].is_meta:
+        return note_launch(kernel.__name__, moves or arguments)
     support.refuse(support.gpu_problem(arguments[0].device))
     with torch.cuda.device_of(arguments[0]):
         return kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)

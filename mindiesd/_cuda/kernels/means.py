@@ -163,6 +163,7 @@ def merge_means(
         *(query, key_means, value_means, kept, bias, None if slope is None else slope.contiguous(), out, lse),
         *(*(x.stride() for x in (query, key_means, value_means, out)), *map(coded_strides, (kept, bias, lse))),
         *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
+        moves=(query, key_means, value_means, kept, bias, out, out, lse, lse),
         BLOCK=block,
         PER_BLOCK=per_block,
         DIM=size,

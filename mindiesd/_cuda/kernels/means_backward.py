@@ -144,6 +144,7 @@ def _sum_by_query(
         tl.store(notes + (own.to(tl.int64) * NOTES + number) * tokens + rows, found[number], present)
 
     total, share = tl.zeros([TILE_Q, TILE_D], tl.float32), tl.zeros([TILE_Q], tl.float32)
+    tl.assume(groups > 0)  # or ptxas makes every product of this kernel wait for the one before
     for start in range(0, groups, TILE_K):
         k, v, bias = _read_groups(source, start, PER_BLOCK, DIM, TILE_K, TILE_D)
         weights = _weigh(dot(q, k.T, None), bias, top[:, None], shift[:, None], scale)

@@ -1,30 +1,62 @@
-"""The summaries of mindiesd.sparse.clustered.summaries in one pass over the keys and values."""
+"""The steps of mindiesd.sparse.clustered.summaries. A program takes some groups of one head."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._attention.means import count_groups
 from ...sparse.clustered import summaries
 from .launch import fitting, launch
-from .tiles import head_of, load_rows
+from .tiles import dot_as, load_rows, store_rows, view_of
 
 _VARIANCE_UNIT, _BIAS_GAIN = tl.constexpr(summaries.VARIANCE_UNIT), tl.constexpr(summaries.BIAS_GAIN)
-_VARIANCE_POWER, _GROUPS_PER_PROGRAM = tl.constexpr(summaries.VARIANCE_POWER), tl.constexpr(64)
+_VARIANCE_POWER, _GROUPS_PER_PROGRAM = tl.constexpr(summaries.VARIANCE_POWER), tl.constexpr(128)
+_SIZES = ["heads", "tokens", "free_keys", "groups", "block", "group"]
 
 
 @triton.jit
-def _centre(
-    view: tl.tuple, tokens: tl.tensor, real: tl.tensor, mean: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
-) -> tl.tensor:
-    """Stores the tokens' mean, and returns their offsets from it."""
-    x, channels = load_rows(view, tokens, real, DIM, TILE_D).to(tl.float32), tl.arange(0, TILE_D)
-    average = tl.sum(x, 0) / tl.sum(real.to(tl.float32))
-    tl.store(mean + channels, average, channels < DIM)
-    return tl.where(real[:, None], x - average[None, :], 0.0)
+def _own_groups(groups: tl.tensor) -> tl.tuple:
+    """This program's head, its first group, and the one after its last."""
+    parts = tl.cdiv(groups, _GROUPS_PER_PROGRAM)
+    first = tl.program_id(0) % parts * _GROUPS_PER_PROGRAM
+    return (tl.program_id(0) // parts).to(tl.int64), first, tl.minimum(first + _GROUPS_PER_PROGRAM, groups)
 
 
-@triton.jit(do_not_specialize=["heads", "tokens", "free_keys", "groups", "block", "group"])
+@triton.jit
+def _members(number: tl.tensor, tokens: tl.tensor, block: tl.tensor, group: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """A group's tokens, which of them exist, and how many do."""
+    offset = number % tl.cdiv(block, group) * group
+    start = number // tl.cdiv(block, group) * block + offset
+    size = tl.minimum(tl.minimum(group, block - offset), tokens - start)
+    return start + tl.arange(0, ROWS), tl.arange(0, ROWS) < size, size.to(tl.float32)
+
+
+@triton.jit
+def _centre(view: tl.tuple, members: tl.tuple, DIM: tl.constexpr, TILE_D: tl.constexpr) -> tl.tuple:
+    """The members' offsets from their mean, and that mean."""
+    rows, real, size = members
+    x = load_rows(view, rows, real, DIM, TILE_D).to(tl.float32)
+    mean = tl.sum(x, 0) / size
+    return tl.where(real[:, None], x - mean[None, :], 0.0), mean
+
+
+@triton.jit
+def _square(squares: tl.tensor, head: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr) -> tl.tensor:
+    channels = tl.arange(0, TILE_D)
+    return load_rows((squares + head * DIM * DIM, DIM, 1), channels, channels < DIM, DIM, TILE_D)
+
+
+@triton.jit
+def _store_square(parts: tl.tensor, square: tl.tensor, DIM: tl.constexpr) -> None:
+    channels = tl.arange(0, square.shape[0])
+    store_rows((parts + tl.program_id(0).to(tl.int64) * DIM * DIM, DIM, 1), channels, channels < DIM, square, DIM)
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def _summarise(
     key: tl.tensor,
     value: tl.tensor,
@@ -33,9 +65,8 @@ def _summarise(
     value_means: tl.tensor,
     bias: tl.tensor,
     harm: tl.tensor,
-    covariances: tl.tensor,
-    key_strides: tl.tuple,
-    value_strides: tl.tuple,
+    slopes: tl.tensor,  # each program's part
+    strides: tl.tuple,
     heads: tl.int32,
     tokens: tl.int32,
     free_keys: tl.int32,
@@ -46,51 +77,102 @@ def _summarise(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     TILE_D: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
-    program, parts, per_block = tl.program_id(0), tl.cdiv(groups, _GROUPS_PER_PROGRAM), tl.cdiv(block, group)
-    head, first = (program // parts).to(tl.int64), program % parts * _GROUPS_PER_PROGRAM
-    keys = (head_of(key, key_strides, head // heads, head % heads), key_strides[2], key_strides[3])
-    values = (head_of(value, value_strides, head // heads, head % heads), value_strides[2], value_strides[3])
-    channels, rows = tl.arange(0, TILE_D), tl.arange(0, ROWS)
-    moment = load_rows((metric + head * DIM * DIM, DIM, 1), channels, channels < DIM, DIM, TILE_D) * scale * scale
+    head, first, last = _own_groups(groups)
+    keys = view_of(key, strides[0], head // heads, head % heads)
+    values = view_of(value, strides[1], head // heads, head % heads)
+    moment, channels = (_square(metric, head, DIM, TILE_D) * scale * scale), tl.arange(0, TILE_D)
     covariance = tl.zeros([TILE_D, TILE_D], tl.float32)
-    for number in range(first, tl.minimum(first + _GROUPS_PER_PROGRAM, groups)):
-        offset, target = number % per_block * group, head * groups + number
-        start = number // per_block * block + offset
-        size = tl.minimum(tl.minimum(group, block - offset), tokens - start)
-        k = _centre(keys, start + rows, rows < size, key_means + target * DIM, DIM, TILE_D)
-        v = _centre(values, start + rows, rows < size, value_means + target * DIM, DIM, TILE_D)
-        variance = tl.sum(tl.dot(k, moment, input_precision=PRECISION) * k) / size
+    for number in range(first, last):
+        members, target = _members(number, tokens, block, group, ROWS), head * groups + number
+        k, key_mean = _centre(keys, members, DIM, TILE_D)
+        v, value_mean = _centre(values, members, DIM, TILE_D)
+        tl.store(key_means + target * DIM + channels, key_mean, channels < DIM)
+        tl.store(value_means + target * DIM + channels, value_mean, channels < DIM)
+        variance = tl.sum(dot_as(key, k, moment, None) * k) / members[2]
         variance = tl.where(variance < 0, 0.0, variance)
         root = tl.sqrt(1 + variance / _VARIANCE_UNIT)
-        v = tl.where((start + rows < free_keys)[:, None], v, 0.0)
-        tl.store(harm + target, tl.exp2(_VARIANCE_POWER * tl.log2(variance)) * tl.sqrt(tl.sum(v * v) / size))
-        tl.store(bias + target, tl.log(size.to(tl.float32)) + _BIAS_GAIN * (root - 1))
-        covariance = tl.dot(k.T, v / root, covariance, input_precision=PRECISION)
-    square = covariances + program.to(tl.int64) * DIM * DIM + channels[:, None] * DIM + channels[None, :]
-    tl.store(square, covariance, (channels < DIM)[:, None] & (channels < DIM)[None, :])
+        v = tl.where((members[0] < free_keys)[:, None], v, 0.0)
+        tl.store(harm + target, tl.exp2(_VARIANCE_POWER * tl.log2(variance)) * tl.sqrt(tl.sum(v * v) / members[2]))
+        tl.store(bias + target, tl.log(members[2]) + _BIAS_GAIN * (root - 1))
+        covariance = dot_as(key, k.T, (v / root), covariance)
+    _store_square(slopes, covariance * (scale / free_keys), DIM)
 
 
-def summarise_groups(
-    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
-) -> tuple[Tensor, ...]:
-    *of_groups, _ = summaries.empty_summaries(key, value, metric, free_keys, block, group)
-    (batch, heads, tokens, size), groups = key.shape, of_groups[0].shape[2]
-    covariances = metric.new_empty(batch, heads, triton.cdiv(groups, _GROUPS_PER_PROGRAM.value), size, size)
-    launch(
-        _summarise,
-        covariances.shape[:3].numel(),
-        *(key, value, metric.contiguous(), *of_groups, covariances, key.stride(), value.stride()),
-        *(heads, tokens, free_keys, groups, block, group, scale),
-        DIM=size,
-        ROWS=fitting(group, group),
-        TILE_D=fitting(size, 256),
-        # By default tensor cores cut operands to 10 bits, which is all that 16-bit keys have.
-        PRECISION="ieee" if key.element_size() == 4 else None,
-        num_warps=8,
-        num_stages=1,
-    )
-    # A sample at a time, so that the order of the sum does not depend on the batch.
-    covariance = torch.stack([sample.sum(1) for sample in covariances])
-    return *of_groups, covariance * (scale / free_keys)
+@triton.jit(do_not_specialize=_SIZES)
+def _differentiate(
+    key: tl.tensor,
+    value: tl.tensor,  # with this it finds the keys' gradient, and with None the values' and the metric's
+    metric: tl.tensor,  # added to its transpose
+    upstream: tl.tuple,  # the gradients of that side's means, of the bias, and of the slope, transposed for the keys
+    factors: tl.tensor,  # from the first launch to the second: each group's root, and the gradient of its squares
+    grad: tl.tensor,
+    grad_metrics: tl.tensor,  # each program's part
+    strides: tl.tuple,
+    heads: tl.int32,
+    tokens: tl.int32,
+    free_keys: tl.int32,
+    groups: tl.int32,
+    block: tl.int32,
+    group: tl.int32,
+    scale: tl.float32,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE_D: tl.constexpr,
+) -> None:
+    head, first, last = _own_groups(groups)
+    keys, channels = view_of(key, strides[0], head // heads, head % heads), tl.arange(0, TILE_D)
+    moment, total = _square(metric, head, DIM, TILE_D) * scale * scale, tl.zeros([TILE_D, TILE_D], tl.float32)
+    grad_slope = _square(upstream[2], head, DIM, TILE_D) * (scale / free_keys)
+    for number in range(first, last):
+        members, target = _members(number, tokens, block, group, ROWS), head * groups + number
+        k, is_free = _centre(keys, members, DIM, TILE_D)[0], (members[0] < free_keys)[:, None]
+        if value is not None:
+            v = _centre(view_of(value, strides[1], head // heads, head % heads), members, DIM, TILE_D)[0]
+            through_squares = dot_as(key, k, moment, None)
+            variance = tl.sum(through_squares * k) / (2 * members[2])
+            root = tl.sqrt(1 + tl.where(variance < 0, 0.0, variance) / _VARIANCE_UNIT)
+            through_slope = dot_as(key, tl.where(is_free, v / root, 0.0), grad_slope, None)
+            grad_root = _BIAS_GAIN * tl.load(upstream[1] + target) - tl.sum(through_slope * k) / root
+            grad_squares = tl.where(variance < 0, 0.0, grad_root / (2 * _VARIANCE_UNIT * root * members[2]))
+            tl.store(factors + 2 * target, root)
+            tl.store(factors + 2 * target + 1, grad_squares)
+            of_offsets = through_slope + through_squares * grad_squares
+        else:
+            of_offsets = tl.where(is_free, dot_as(key, k, grad_slope, None) / tl.load(factors + 2 * target), 0.0)
+            total = dot_as(key, k.T, k * tl.load(factors + 2 * target + 1), total)
+        shared = tl.load(upstream[0] + target * DIM + channels, channels < DIM, other=0.0) - tl.sum(of_offsets, 0)
+        of_tokens = of_offsets + (shared / members[2])[None, :]
+        store_rows((grad + head * tokens * DIM, DIM, 1), members[0], members[1], of_tokens, DIM)
+    if value is None:
+        _store_square(grad_metrics, total * scale * scale, DIM)
+
+
+def _launch(kernel: Any, tensors: tuple[Any, ...], value: Tensor, out: Tensor | None, settings: Sequence[Any]) -> None:
+    """`tensors` begin with the keys. Each program may fill a square, and those of a head are added up in `out`."""
+    key, (free_keys, block, group, scale) = tensors[0], settings
+    (batch, heads, tokens, size), groups = key.shape, count_groups(key.shape[2], block, group)
+    parts = triton.cdiv(groups, _GROUPS_PER_PROGRAM.value)
+    squares = None if out is None else out.new_empty(batch, heads, parts, size, size)
+    numbers = ((key.stride(), value.stride()), heads, tokens, free_keys, groups, block, group, scale)
+    sizes = {"DIM": size, "ROWS": fitting(group, group), "TILE_D": fitting(size, 256)}
+    launch(kernel, batch * heads * parts, *tensors, squares, *numbers, **sizes, num_warps=8, num_stages=1)
+    if out is not None and squares is not None:
+        for sample in range(batch):  # so that the order of the sum does not depend on the batch
+            torch.sum(squares[sample], 1, out=out[sample])
+
+
+def summarise_groups(key: Tensor, value: Tensor, metric: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    *of_groups, slope = summaries.empty_summaries(key, value, metric, *settings)
+    _launch(_summarise, (key, value, metric.contiguous(), *of_groups), value, slope, settings)
+    return *of_groups, slope
+
+
+def summaries_backward(key: Tensor, value: Tensor, metric: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    of_key_means, of_value_means, of_bias, of_slope = (grad.contiguous() for grad in rest[:4])
+    of_key, of_value, of_metric = (x.new_empty(x.shape) for x in (key, value, metric))
+    metric, factors = (metric + metric.mT).contiguous(), of_bias.new_empty(*of_bias.shape, 2)
+    upstream = (of_key_means, of_bias, of_slope.mT.contiguous()), (of_value_means, of_bias, of_slope)
+    _launch(_differentiate, (key, value, metric, upstream[0], factors, of_key), value, None, rest[4:])
+    _launch(_differentiate, (key, None, metric, upstream[1], factors, of_value), value, of_metric, rest[4:])
+    return of_key, of_value, of_metric

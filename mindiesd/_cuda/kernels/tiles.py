@@ -28,6 +28,16 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def dot_as(inputs: tl.tensor, a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Multiplies float32 tiles with as many digits as the tensor at `inputs` has. TF32 has those of float16."""
+    if inputs.dtype.element_ty == tl.float16:
+        total = tl.dot(a, b, total)
+    else:
+        total = dot(a.to(inputs.dtype.element_ty), b.to(inputs.dtype.element_ty), total)
+    return total
+
+
+@triton.jit
 def head_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
     return base + sample.to(tl.int64) * strides[0] + head.to(tl.int64) * strides[1]
 
@@ -61,3 +71,15 @@ def store_rows(view: tl.tuple, tokens: tl.tensor, present: tl.tensor, rows: tl.t
     channels = tl.arange(0, rows.shape[1])
     pointers = view[0] + tokens.to(tl.int64)[:, None] * view[1] + channels.to(tl.int64)[None, :] * view[2]
     tl.store(pointers, rows, present[:, None] & (channels < DIM)[None, :])
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
+def rank_of(x: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the float32 numbers. Both zeros get the same."""
+    bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))
+    return (bits ^ (bits >> 31 | -0x80000000)).to(tl.uint32, bitcast=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._attention.reorder import TokenOrder, inverse_of
+from ..._attention.reorder import TokenOrder
 from ..._torch import transforms_are_active
 from ...sparse import Order
 from .policy import UNKNOWN, Step
@@ -32,7 +32,7 @@ class Branch:
         """Returns the order that was kept at `place` if it is young and `fit` is the same, or else keeps a new one."""
         kept = self.kept.get(place)
         if kept is not None and kept.fit == fit and step - kept.step < lifetime:
-            sides = [TokenOrder(long := source.long(), inverse_of(long), blocks) for source, blocks in kept.sides]
+            sides = [TokenOrder.of(source, None, blocks) for source, blocks in kept.sides]
             return Order(sides[0], sides[-1])
         order = find()
         distinct = order[:1] if order.queries is order.keys else order

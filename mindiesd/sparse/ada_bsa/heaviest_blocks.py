@@ -46,37 +46,43 @@ def keep_by_weight(weights: Tensor, rule: Rule) -> Tensor:
     return kept
 
 
-def _sums(x: Tensor, size: int, count: int, axis: int) -> Tensor:
-    if missing := size * count - x.shape[axis]:
-        x = pad(x, (0, 0) * (2 - axis) + (0, missing))
-    return x.unflatten(axis, (count, size)).sum(axis + 1)
+def _padded(x: Tensor, rows: int) -> Tensor:
+    return pad(x, (0, 0, 0, rows - x.shape[1])) if rows > x.shape[1] else x
 
 
-def _weights(query: Tensor, keys: Tensor, block: int, columns: int) -> Tensor:
+def _weights(query: Tensor, keys: Tensor, block: int, columns: int, key_runs: int) -> Tensor:
     """Nothing made for one piece outlives it: even a small tensor would keep the heap from reusing its memory."""
-    rows = count_blocks(query.shape[1], block)
-    per_row, per_column = min(block // RUN, count_blocks(query.shape[1], RUN)), min(block // RUN, keys.shape[2])
-    weights = query.new_empty(len(query), rows, columns, dtype=torch.float32)
+    rows, query_runs = count_blocks(query.shape[1], block), count_blocks(query.shape[1], RUN)
+    per_row, weights = min(block // RUN, query_runs), query.new_empty(len(query), rows, columns, dtype=torch.float32)
     for part in pieces(
         rows, count_blocks(len(query) * rows * per_row * keys.shape[2], _SCORES_PER_PIECE[query.is_cpu])
     ):
-        q = query[:, part.start * block : part.stop * block].to(keys.dtype)
-        q = (pad(q, (0, 0, 0, -q.shape[1] % RUN)) if q.shape[1] % RUN else q).reshape(len(q), -1, keys.shape[1])
-        of_rows = _sums(torch.bmm(q, keys).softmax(2), per_row, part.stop - part.start, 1)
-        weights[:, part] = _sums(of_rows.float(), per_column, columns, 2)
+        first, runs = part.start * per_row, (part.stop - part.start) * per_row
+        q = _padded(query[:, part.start * block : part.stop * block].to(keys.dtype), runs * RUN)
+        scores = torch.bmm(q.reshape(len(q), runs, -1), keys)
+        scores[:, :, key_runs:].fill_(-torch.inf)
+        scores = scores.softmax(2)
+        scores[:, query_runs - first :].zero_()
+        weights[:, part] = (
+            scores.unflatten(1, (-1, per_row)).sum(2).unflatten(2, (columns, -1)).sum(3, dtype=weights.dtype)
+        )
+        del q, scores
     return weights
 
 
 def _select_heads(block: int, scale: float, rule: Rule, kept: Tensor, query: Tensor, key: Tensor) -> list[Tensor]:
     """Fills `kept`. It and `query` have an axis for the heads that share a key head."""
     dtype = torch.float32 if query.is_cpu else query.dtype  # accelerators are many times slower in float32
+    runs, columns = key.shape[1] // RUN, kept.shape[3]
     # With a run's keys reversed, one product of two runs sums the antidiagonal of their scores.
-    keys = key[:, : key.shape[1] // RUN * RUN].unflatten(1, (-1, RUN)).flip(2).flatten(2).to(dtype).mT
+    keys = key[:, : runs * RUN].unflatten(1, (-1, RUN)).flip(2).flatten(2).to(dtype)
+    # Whole blocks spare the far larger scores any padding, and align their rows for the product.
+    keys = _padded(keys, columns * min(block // RUN, runs)).mT
     keys.mul_(scale / RUN)  # before the product, which could overflow float16
     # Ranking takes about eight times the memory of the weights.
     parts = pieces(kept.shape[2], count_blocks(8 * kept[:, 0].numel(), _SCORES_PER_PIECE[query.is_cpu]))
     for part, member in itertools.product(parts, range(query.shape[1])):
-        weights = _weights(query[:, member, part.start * block : part.stop * block], keys, block, kept.shape[3])
+        weights = _weights(query[:, member, part.start * block : part.stop * block], keys, block, columns, runs)
         kept[:, member, part] = keep_by_weight(weights, rule)
     return []
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..._attention.geometry import Geometry
 from ..._attention.means import GROUP, Means
 from ..._attention.ranks import count_ranks, of_all_ranks, of_this_rank
-from ..._attention.reorder import TokenOrder, inverse_of
+from ..._attention.reorder import TokenOrder
 from ..._attention.tables import BlockTables, count_blocks
 from ..method import Method, Order, Problem, Selection, how_many_to_keep
 from . import clusters, features, harmful_blocks, metric, summaries  # noqa: F401  (they register the operators)
@@ -26,18 +27,23 @@ def _free_blocks(geometry: Geometry) -> int:
     return geometry.video_tokens // geometry.block if geometry.video_tokens < geometry.tokens else geometry.blocks
 
 
-def _positions(geometry: Geometry, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Of the video's tokens, and of the others."""
-    positions, clips = torch.arange(geometry.tokens, device=device), geometry.clips
-    return torch.cat([positions[clip.start : clip.stop] for clip in clips]), geometry.context_of(positions)
+class _Positions(NamedTuple):
+    video: Tensor
+    context: Tensor
+    protected: Tensor  # for each block of the new order
 
 
-def _order(x: Tensor, geometry: Geometry, distances: Tensor, query: Tensor | None = None) -> TokenOrder:
-    video, context = _positions(geometry, x.device)
-    ordered = _ops.cluster_tokens(_ops.token_features(x, query, video, distances), video, geometry.block, GROUP)
-    source = torch.cat([ordered, context.expand(*x.shape[:2], -1)], 2)
-    protected = torch.arange(geometry.blocks, device=x.device) >= _free_blocks(geometry)
-    return TokenOrder(source, inverse_of(source), protected)
+def _positions(geometry: Geometry, device: torch.device) -> _Positions:
+    positions = torch.arange(geometry.tokens, device=device)
+    clips = [positions[clip.start : clip.stop] for clip in geometry.clips]
+    protected = positions[: geometry.blocks] >= _free_blocks(geometry)
+    return _Positions(clips[0] if len(clips) == 1 else torch.cat(clips), geometry.context_of(positions), protected)
+
+
+def _order(x: Tensor, positions: _Positions, block: int, distances: Tensor, query: Tensor | None = None) -> TokenOrder:
+    video, context, protected = positions
+    ordered = _ops.cluster_tokens(_ops.token_features(x, query, video, distances), video, block, GROUP)
+    return TokenOrder.of(ordered, context, protected)
 
 
 def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
@@ -73,14 +79,16 @@ class Clustered(Method):
 
     def order(self, q: Tensor, k: Tensor, problem: Problem) -> Order:
         q, k = q.detach(), k.detach()
-        of_queries = _ops.score_metric(q, _positions(problem.queries, q.device)[0], _MEAN_WEIGHT)
+        rows, block = _positions(problem.queries, q.device), problem.keys.block
+        columns = rows if problem.keys == problem.queries else _positions(problem.keys, k.device)
+        of_queries = _ops.score_metric(q, rows.video, _MEAN_WEIGHT)
         of_queries = _for_each_key_head(torch.mean, of_queries, k, problem)
         if problem.queries.tokens != problem.keys.tokens or problem.queries.video_tokens != problem.keys.video_tokens:
             # The mean key moves all of a query's scores alike, so it tells no queries apart.
-            of_keys = _for_each_head(_ops.score_metric(k, _positions(problem.keys, k.device)[0], 0.0), q)
-            return Order(_order(q, problem.queries, of_keys), _order(k, problem.keys, of_queries))
+            of_keys = _for_each_head(_ops.score_metric(k, columns.video, 0.0), q)
+            return Order(_order(q, rows, block, of_keys), _order(k, columns, block, of_queries))
         # A token then shares its block with the keys most like its own, which was better than clustering each apart.
-        keys = _order(k, problem.keys, of_queries, None if _shares_keys(q, k, problem) else q)
+        keys = _order(k, columns, block, of_queries, None if _shares_keys(q, k, problem) else q)
         source, destination = (_for_each_head(x, q) for x in (keys.source, keys.destination))
         return Order(TokenOrder(source, destination, keys.protected), keys)
 

@@ -12,7 +12,7 @@ from ..._attention.tables import count_blocks, pieces
 from ..._registry import register_step
 
 _SCORES_PER_PIECE = {True: 2**18, False: 2**27}  # by whether the CPU's cache should hold them
-_FAR = 1e30  # beyond every logarithm of a harm
+FAR = 1e30  # beyond every logarithm of a harm
 
 
 def _harm_of_heads(
@@ -24,15 +24,15 @@ def _harm_of_heads(
     queries = pad(queries.to(dtype).index_select(1, places).nan_to_num_(0, 0, 0), (0, 1), value=1)
     missing, keys = (0, -keys.shape[1] % per_column), keys.to(dtype)
     # The bias is one more channel. Offsets that all keys share change no weight, and would use up the digits.
-    bias = pad(bias - bias.amin(1, keepdim=True), missing, value=-_FAR).to(dtype)
+    bias = pad(bias - bias.amin(1, keepdim=True), missing, value=-FAR).to(dtype)
     keys = torch.cat([pad((keys - keys.mean(1, keepdim=True)) * scale, (0, 0, *missing)), bias[..., None]], 2)
-    log_harm = pad(harm, missing).clamp(min=1 / _FAR).log()[:, None]
+    log_harm = pad(harm, missing).clamp(min=1 / FAR).log()[:, None]
     for own in pieces(rows, count_blocks(queries.shape[:2].numel() * keys.shape[1], _SCORES_PER_PIECE[keys.is_cpu])):
         weights = (queries[:, own.start * per_row : own.stop * per_row] @ keys.mT).log_softmax(2)
         parts.append((weights.unflatten(1, (-1, per_row)).amax(2) + log_harm).unflatten(2, (-1, per_column)).amax(3))
     # What is not finite takes no blocks from the other heads.
-    found = torch.cat(parts, 1)[..., :columns].nan_to_num(-_FAR, -_FAR, -_FAR)
-    return [found.scatter_(2, found.argmax(2, keepdim=True), _FAR)]
+    found = torch.cat(parts, 1)[..., :columns].nan_to_num(-FAR, -FAR, -FAR)
+    return [found.scatter_(2, found.argmax(2, keepdim=True), FAR)]
 
 
 def block_harm(

@@ -105,7 +105,7 @@ def _differentiate_heads(
     members: tuple[Tensor, Tensor], slots: Tensor, free_keys: int, scale: float, tensors: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """`slots` says where each token is among the groups' `members`."""
-    key, value, metric, grad_key_means, grad_value_means, grad_bias, _, grad_slope = tensors
+    key, value, metric, grad_key_means, grad_value_means, grad_bias, grad_slope = tensors
     positions, weights = members
 
     def of_tokens(grad_offsets: Tensor, grad_means: Tensor) -> Tensor:
@@ -128,18 +128,27 @@ def _differentiate_heads(
     )
 
 
-def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+def summaries_backward(*arguments: Any) -> tuple[Tensor, ...]:
     """By hand, because autograd through the formula takes longer than the gradient of the kept blocks."""
-    names, (_, heads, tokens, _) = ("key", "value", "metric"), a["key"].shape
-    layout = tokens, a["block"], a["group"], a["key"].device
+    *tensors, free_keys, block, group, scale = arguments
+    _, heads, tokens, _ = tensors[0].shape
+    layout = tokens, block, group, tensors[0].device
     members, (groups, places) = group_members(*layout), locate_tokens(*layout)
-    slots, tensors = groups * members[0].shape[1] + places, (*(a[name] for name in names), *grads)
-    # Not by_heads: torch.compile traces this, and would unroll every sample and head.
+    slots = groups * members[0].shape[1] + places
     parts = [
-        _differentiate_heads(members, slots, a["free_keys"], a["scale"], [x[:, own] for x in tensors])
+        _differentiate_heads(members, slots, free_keys, scale, [x[:, own] for x in tensors])
         for own in pieces(heads, _PIECES_OF_HEADS)
     ]
-    return {name: torch.cat(each, 1) for name, each in zip(names, zip(*parts, strict=True), strict=True)}
+    return tuple(torch.cat(each, 1).contiguous() for each in zip(*parts, strict=True))
+
+
+def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    names, settings = ("key", "value", "metric"), (a[name] for name in ("free_keys", "block", "group", "scale"))
+    found = torch.ops.mindiesd_internal.summaries_backward(
+        *(a[name] for name in names), *grads[:3], grads[4], *settings
+    )
+    return dict(zip(names, found, strict=True))
 
 
 register_step("summarise_groups", summarise_groups, empty_summaries, _backward)
+register_step("summaries_backward", summaries_backward, lambda *given: tuple(x.new_empty(x.shape) for x in given[:3]))
