@@ -142,6 +142,7 @@ def summaries_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(torch.cat(each, 1).contiguous() for each in zip(*parts, strict=True))
 
 
+@torch.no_grad()  # attention, which always follows, refuses a second derivative
 def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
     names, settings = ("key", "value", "metric"), (a[name] for name in ("free_keys", "block", "group", "scale"))
     found = torch.ops.mindiesd_internal.summaries_backward(
