@@ -112,7 +112,7 @@ def calibrate(
     """Calls `run` once, with dense attention, and plans each layer's sparsity within an error budget.
 
     The budget is for each call of each layer. Errors add up through a model, so its output will be further off.
-    Early layers and steps get only a part of the budget, because the output is more sensitive to them. The plan serves
+    Early layers and steps get only a part of the budget, because what follows may amplify their errors. The plan serves
     the sizes that `run` used.
 
     Args:
