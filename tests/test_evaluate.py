@@ -13,7 +13,8 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from mindiesd import ParametersInvalid, evaluate, sparsify
-from mindiesd.evaluation import runs
+from mindiesd.bench import memory
+from mindiesd.evaluation import quality, runs
 
 from .integrations.expected import SMALL
 from .integrations.toys import Calls, Toy, operands, relative_error, tokens
@@ -65,7 +66,28 @@ def test_latents_in_a_buffer_that_the_job_reuses(device):
     assert result.rows[0].psnr is result.rows[0].ssim is None and "relative error" in str(result)
 
 
-def test_runs_are_seeded_alike_and_the_users_seeds_come_back():
+@pytest.mark.parametrize(("ends", "wanted"), [((-0.02, 0.9), None), ((0, 1.02), None), ((-1, -0.2), (-1, 1))])
+def test_an_overshoot_is_no_wider_range(ends, wanted):
+    assert quality.pixel_range(torch.linspace(*ends, 192).view(8, 8, 3)) == wanted
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_three_frames_are_not_three_channels(channels):
+    frames = torch.rand(3, 8, 9, channels)
+    assert torch.equal(quality.as_frames(frames, (0, 1)), frames)
+
+
+def test_a_system_that_does_not_tell_its_memory(monkeypatch):
+    monkeypatch.setattr(memory, "ctypes", types.SimpleNamespace(CDLL=lambda name: None))
+    (row,) = evaluate(MODEL, video, SPARSE).rows
+    assert row.peak_memory is None and row.kept == 0.25
+
+
+def test_runs_are_seeded_alike_and_the_users_seeds_come_back(monkeypatch):
+    # rich draws a number when it is first imported.
+    draws, progress_bar = (random.random() for _ in range(1)), runs.progress_bar
+    monkeypatch.setattr(runs, "progress_bar", lambda: (next(draws, None), progress_bar())[1])
+
     def draw():
         return float(torch.rand(())) + random.random() + numpy.random.rand()
 

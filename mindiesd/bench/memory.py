@@ -13,7 +13,7 @@ def _resident_bytes(field: str) -> int:
 
 
 def peak_growth(run: Run, device: torch.device) -> int | None:
-    """In bytes, the result included. None where the system does not tell."""
+    """In bytes, the result included. None where the system does not tell, but it runs the call there too."""
     if device.type != "cpu":
         runtime = torch.get_device_module(device)
         runtime.reset_peak_memory_stats(device)
@@ -24,6 +24,7 @@ def peak_growth(run: Run, device: torch.device) -> int | None:
         ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     except (AttributeError, OSError):
+        run()
         return None
     before = _resident_bytes("VmRSS:")
     run()

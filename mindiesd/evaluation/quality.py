@@ -46,7 +46,7 @@ def as_tensor(result: Any) -> Tensor:
 
 
 def _channel_axis(x: Tensor) -> int | None:
-    places = ((-1, 3), (-3, 3), (-4, 3), (-1, 4), (-1, 1))
+    places = ((-1, 3), (-1, 4), (-1, 1), (-3, 3), (-4, 3))
     return next((axis for axis, size in places if x.dim() >= max(3, -axis) and x.shape[axis] == size), None)
 
 
@@ -58,8 +58,9 @@ def pixel_range(dense: Tensor) -> tuple[int, int] | None:
         return 0, 255
     axis, least, most = _channel_axis(dense), float(dense.min()), float(dense.max())
     ranges = [(0, 1), (-1, 1), (0, 255)] if axis is not None and dense.shape[axis] == 3 else [(0, 1)]
-    # Frames that overshoot 1 a little are not very dark ones of 0 to 255.
-    return next(((low, high) for low, high in ranges if low <= least and high // 16 <= most <= high), None)
+    # Frames that overshoot 0 or 1 a little are not bright ones of -1 to 1, or very dark ones of 0 to 255.
+    ranges = ranges if least <= -0.1 or most >= 15 else ranges[:1]
+    return next(((low, high) for low, high in ranges if low <= least and most <= high), None)
 
 
 def as_frames(x: Tensor, bounds: tuple[int, int]) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import as_int
+from .._pipelines import models_in
 from ..bench.memory import peak_growth
 from ..integrations.sparsify import Plan, Report, sparsify
 from ..integrations.sparsify.entry import left_as_it_was
@@ -34,12 +35,10 @@ class _Run(NamedTuple):
 
 
 @contextlib.contextmanager
-def _seeded(seed: int, accelerator: torch.device | None) -> Iterator[None]:
+def _random_states_kept(accelerator: torch.device | None) -> Iterator[None]:
     states, devices = (random.getstate(), numpy.random.get_state()), range(torch.accelerator.device_count())
     with torch.random.fork_rng(devices if accelerator else [], device_type=(accelerator or torch.device("cpu")).type):
         try:
-            for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
-                set_seed(seed)
             yield
         finally:
             random.setstate(states[0])
@@ -47,22 +46,22 @@ def _seeded(seed: int, accelerator: torch.device | None) -> Iterator[None]:
 
 
 class _Runner:
-    def __init__(self, job: Callable[[], object], seed: int, runs: int) -> None:
-        self.job, self.seed, self.runs, self.done = job, seed, runs, 0
-        self.accelerator = torch.accelerator.current_accelerator(check_available=True)
-        self.device = self.accelerator or torch.device("cpu")
+    def __init__(self, job: Callable[[], object], seed: int, runs: int, device: torch.device) -> None:
+        self.job, self.seed, self.runs, self.done, self.device = job, seed, runs, 0, device
 
     def __call__(self, name: str) -> _Run:
         found: list[Any] = []
 
         def timed() -> None:
-            runtime = torch.get_device_module(self.device)
-            runtime.synchronize()
+            # Nothing may come between the seeds and the job: even importing rich draws a random number.
+            for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
+                set_seed(self.seed)
+            (synchronize := torch.get_device_module(self.device).synchronize)(self.device)
             start, result = time.perf_counter(), self.job()
-            runtime.synchronize()
+            synchronize(self.device)
             found.extend([result, time.perf_counter() - start])
 
-        with _seeded(self.seed, self.accelerator), progress_bar() as progress:
+        with progress_bar() as progress:
             task = progress.add_task("Evaluating", total=self.runs, completed=self.done, detail=name)
             peak = peak_growth(timed, self.device)
             progress.advance(task)
@@ -115,9 +114,12 @@ def evaluate(model: Any, job: Callable[[], object], *settings: Mapping[str, Any]
     given: list[dict[str, Any]]
     given = [{name: list(x) if isinstance(x, Iterator) else x for name, x in each.items()} for each in settings]
     given = given or [{"sparsity": x} for x in _SPARSITIES]
-    with left_as_it_was(model):
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    places = (x.device for part in models_in(model).values() for x in part.parameters())
+    device = next((x for x in places if accelerator and x.type == accelerator.type), accelerator or torch.device("cpu"))
+    with _random_states_kept(accelerator), left_as_it_was(model):
         warm_ups = _warm_ups(model, given)
-        run = _Runner(job, seed, 2 + len(given) + sum(warm_ups))
+        run = _Runner(job, seed, 2 + len(given) + sum(warm_ups), device)
         first = run("warm-up: dense").output
         if not first.isfinite().all():
             raise ParametersInvalid("job must return finite values, but gave NaN or infinity with dense attention")
@@ -125,7 +127,7 @@ def evaluate(model: Any, job: Callable[[], object], *settings: Mapping[str, Any]
         first, reference = (x if bounds is None else as_frames(x, bounds) for x in (first, dense.output))
         dense, noise = dense._replace(output=reference), compare(first, reference, bounds is not None)
         note = f"Two dense runs differ by a relative error of {noise.error:.2g}" if noise.error else ""
-        if note and not torch.dist(first.float(), reference.float()) <= _UNRELATED * _spread(reference):
+        if note and not (first.float() - reference).square().mean().sqrt() <= _UNRELATED * reference.float().std():
             raise ParametersInvalid(f"job must repeat itself. {note}, so nothing can be compared: {_RESEED}")
         if note:
             note += f", so a setting gets no figure unless its own is {_MARGIN} times that."
@@ -146,7 +148,3 @@ def evaluate(model: Any, job: Callable[[], object], *settings: Mapping[str, Any]
             is_noise = (quality.error or 0) < _MARGIN * (noise.error or 0)
             rows.append(row(_name(setting), setting, own, Quality() if is_noise else quality, sparse.report()))
     return Evaluation(row("dense", {}, dense, noise, Report(())), tuple(rows), note)
-
-
-def _spread(x: Tensor) -> Tensor:
-    return torch.dist(x.float(), x.float().mean())
