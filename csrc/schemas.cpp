@@ -124,6 +124,7 @@ const Schema kSteps[] = {
     {"summaries_backward",
      "(Tensor key, Tensor value, Tensor metric, Tensor grad_key_means, Tensor grad_value_means, Tensor grad_bias, "
      "Tensor grad_slope, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, Tensor, Tensor)"},
+    {"limit_slope", "(Tensor slope, Tensor lengths, Tensor metric) -> Tensor"},
     // harmful_blocks.py
     {"block_harm",
      "(Tensor query_means, Tensor key_means, Tensor bias, Tensor harm, SymInt rows, SymInt columns, SymInt[] "
@@ -136,6 +137,7 @@ const Schema kSteps[] = {
     // reorder.py
     {"reorder", "(Tensor x, Tensor source, Tensor destination, bool tokens_first) -> Tensor"},
     {"reorder_and_pool", "(Tensor x, Tensor source, Tensor destination, SymInt block) -> (Tensor, Tensor)"},
+    {"reorder_and_measure", "(Tensor x, Tensor source, Tensor destination, SymInt block) -> (Tensor, Tensor, Tensor)"},
     {"complete_order", "(Tensor first, Tensor? rest) -> (Tensor, Tensor)"},
     // best_blocks.py
     {"best_blocks",

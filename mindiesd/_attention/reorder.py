@@ -33,6 +33,11 @@ class TokenOrder(NamedTuple):
         ordered, means = _ops.reorder_and_pool(x, self.source, self.destination, block)
         return ordered, means.detach()
 
+    def apply_and_measure(self, x: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
+        """As `apply_and_pool`, and then each token's length, as a constant."""
+        ordered, means, lengths = _ops.reorder_and_measure(x, self.source, self.destination, block)
+        return ordered, means.detach(), lengths.detach()
+
     def undo(self, x: Tensor, tokens_first: bool) -> Tensor:
         """With `tokens_first`, the result is a view of a contiguous BSND tensor."""
         return _ops.reorder(x, self.destination, self.source, tokens_first)
@@ -88,10 +93,24 @@ def empty_pooled(x: Tensor, source: Tensor, destination: Tensor, block: int) -> 
     return x.new_empty(x.shape), x.new_empty((batch, heads, count_blocks(tokens, block), size), dtype=torch.float32)
 
 
+def _wide_enough(x: Tensor) -> torch.dtype | None:
+    return torch.float32 if x.dtype == torch.float16 else None  # for its lengths
+
+
+def reorder_and_measure(*arguments: Any) -> tuple[Tensor, ...]:
+    ordered, means = _ops.reorder_and_pool(*arguments)
+    return ordered, means, torch.linalg.vector_norm(ordered, dim=3, dtype=_wide_enough(ordered))
+
+
+def empty_measured(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return *empty_pooled(x, *arguments), x.new_empty(x.shape[:3], dtype=_wide_enough(x))
+
+
 def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
     return {"x": _ops.reorder(grads[0], a["destination"], a["source"], False)}
 
 
 register_step("reorder", reorder, lambda x, source, destination, first: empty_reordered(x, first), _backward)
 register_step("reorder_and_pool", reorder_and_pool, empty_pooled, _backward)
+register_step("reorder_and_measure", reorder_and_measure, empty_measured, _backward)
 register_step("complete_order", complete_order, empty_order)

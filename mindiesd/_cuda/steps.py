@@ -11,6 +11,8 @@ from .._attention import reorder as plain_order
 from .._attention.means import Means, empty_pools
 from .._attention.tables import Blocking, BlockTables, count_blocks, pieces
 from .._torch import without_autocast
+from ..sparse.clustered.features import token_features
+from ..sparse.clustered.metric import score_metric
 from ..sparse.clustered.summaries import summaries_backward, summarise_groups
 from ..sparse.rainfusion import selection as plain_selection
 
@@ -33,6 +35,14 @@ def reorder_and_pool(x: Tensor, source: Tensor, destination: Tensor, block: int)
     out, means = plain_order.empty_pooled(x, source, destination, block)
     gather_tokens(x, source, out, block, means)
     return out, means
+
+
+def reorder_and_measure(x: Tensor, source: Tensor, destination: Tensor, block: int) -> tuple[Tensor, ...]:
+    from .kernels.steps import gather_tokens
+
+    out, means, lengths = plain_order.empty_measured(x, source, destination, block)
+    gather_tokens(x, source, out, block, means, lengths)
+    return out, means, lengths
 
 
 def best_blocks(
@@ -88,17 +98,24 @@ def _kernel(module: str, name: str, plain: Callable[..., Any] | None = None) -> 
 
 
 STEPS: dict[str, Callable[..., Any]] = {
-    **{step.__name__: step for step in (reorder, reorder_and_pool, best_blocks, pool_groups, means_backward)},
+    **{
+        step.__name__: step
+        for step in (reorder, reorder_and_pool, reorder_and_measure, best_blocks, pool_groups, means_backward)
+    },
     **{
         name: _kernel(module, name, plain)
         for module, name, plain in (
             ("steps", "complete_order", None),
             ("steps", "list_blocks", None),
             ("means", "merge_means", None),
+            ("features", "score_metric", score_metric),
+            ("features", "token_features", token_features),
             ("clusters", "cluster_tokens", None),
             ("summaries", "summarise_groups", summarise_groups),
             ("summaries", "summaries_backward", summaries_backward),
+            ("summaries", "limit_slope", None),
             ("harm", "block_harm", None),
+            ("harm", "harmful_blocks", None),
         )
     },
 }

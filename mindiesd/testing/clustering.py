@@ -94,6 +94,11 @@ def _summaries_backward(key: Tensor, value: Tensor, metric: Tensor, **a: Any) ->
     return torch.autograd.grad((*results[:3], results[4]), leaves, upstream)
 
 
+def _limit_slope(slope: Tensor, lengths: Tensor, metric: Tensor) -> Tensor:
+    usual = torch.einsum("bhii->bh", metric.detach()).sqrt()
+    return slope * (8 * usual / lengths.detach().amax(2)).clamp(max=1)[..., None, None]
+
+
 def _block_harm(query_means: Tensor, key_means: Tensor, bias: Tensor, harm: Tensor, **a: Any) -> Tensor:
     key_means, bias, harm = (x.repeat_interleave(2, 1) for x in (key_means, bias, harm))
     found = (query_means @ key_means.mT * a["scale"] + bias[:, :, None]).softmax(3) * harm[:, :, None]
@@ -135,6 +140,12 @@ def _summary_gradients(draw: Draw, size: int = 20, group: int = 16) -> Arguments
     return _summary_sample(draw, size, group) | grads
 
 
+def _slope_sample(draw: Draw) -> Arguments:
+    slope, root = draw(2, 2, 2, 6, 6, dtype=torch.float32)
+    lengths = (draw(2, 2, 50).abs() * torch.tensor([[1], [90]], dtype=draw.dtype))[..., :40]
+    return {"slope": slope, "lengths": lengths, "metric": root @ root.mT}
+
+
 def _harm_sample(draw: Draw, size: int = 20) -> Arguments:
     bias, harm = draw(2, 2, 2, 17, dtype=torch.float32)
     groups = {"key_means": draw(2, 2, 17, size), "bias": bias, "harm": harm.square()}
@@ -169,6 +180,7 @@ CLUSTERING = (
     Step("cluster_tokens", _cluster_sample, cluster_tokens),
     Step("summarise_groups", _summary_sample, summarise_groups, is_differentiable=True),
     Step("summaries_backward", _summary_gradients, _summaries_backward),
+    Step("limit_slope", _slope_sample, _limit_slope, is_differentiable=True),
     Step("block_harm", _harm_sample, _block_harm, read=lambda found, _: found.clamp(max=10)),
     Step(
         "harmful_blocks",

@@ -227,6 +227,12 @@ STEPS = (
         is_differentiable=True,
     ),
     Step(
+        "reorder_and_measure",
+        lambda d: _order_sample(d, 2, 2) | {"block": _GROUP},
+        lambda **a: (x := _reorder(**a), _pooled(x.detach(), _GROUP), x.detach().norm(dim=3)),
+        is_differentiable=True,
+    ),
+    Step(
         "complete_order",
         lambda d: {"first": d(2, 2, 1100, dtype=torch.float32).argsort() + 3, "rest": torch.arange(3)},
         lambda first, rest: (source := torch.cat([first, rest.expand(2, 2, -1)], 2), source.argsort()),

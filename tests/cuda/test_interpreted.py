@@ -95,6 +95,10 @@ class TestInterpreted:
         found = cuda_steps.STEPS["cluster_tokens"](x, members, 150, 64)
         assert torch.equal(found, clustering.cluster_tokens(x.double(), members, 150, 64))
 
+    def test_ties_at_the_threshold_go_to_the_earlier_programs(self):
+        harm, operator = Draw(torch.float32)(1, 2, 41, 53).round(), torch.ops.mindiesd_internal.harmful_blocks
+        assert torch.equal(cuda_steps.STEPS["harmful_blocks"](harm, 2500, 41, 53), operator(harm, 2500, 41, 53))
+
     @pytest.mark.parametrize("name", clustering.AT_A_MODELS_SIZE)
     def test_the_check_of_fused_steps(self, name):
         (route,) = (route for route in ROUTES if route.name == "fused_steps")

@@ -76,17 +76,19 @@ def selection(dtype, size, block):
 
 
 def clustering(dtype, size, block):
-    x, order = _operands(dtype, size, block)[0], torch.arange(TOKENS)
+    x, metric, order = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size), torch.arange(TOKENS)
+    steps.STEPS["token_features"](x, x, order, metric)
     steps.STEPS["cluster_tokens"](x.new_zeros(1, 2, TOKENS, 32), order, block, GROUP)
     steps.STEPS["complete_order"](order.int(), None)
 
 
 def summaries(dtype, size, block):
     x, metric, order = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size), torch.arange(TOKENS)
-    _, pooled = steps.reorder_and_pool(x, order, order, GROUP)
+    _, pooled, lengths = steps.reorder_and_measure(x, order, order, GROUP)
     keys, values, bias, harm, slope = steps.STEPS["summarise_groups"](x, x, metric, TOKENS, block, GROUP, 1.0)
     steps.STEPS["summaries_backward"](x, x, metric, keys, values, bias, slope, TOKENS, block, GROUP, 1.0)
-    mask = torch.zeros(1, 2, 9, 9, dtype=torch.bool)
+    steps.STEPS["limit_slope"](slope, lengths, metric)
+    mask = steps.STEPS["harmful_blocks"](torch.zeros(1, 2, 9, 9), 5, 9, 9)
     steps.STEPS["list_blocks"](mask, mask.int(), mask[..., 0].int())
     steps.STEPS["block_harm"](pooled, keys, bias, harm, 9, 9, [4, 4], 1.0)
 

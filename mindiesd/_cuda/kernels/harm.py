@@ -1,14 +1,16 @@
-"""`block_harm` of mindiesd.sparse.clustered.harmful_blocks in one launch. A program takes a tile of query blocks."""
+"""The steps of mindiesd.sparse.clustered.harmful_blocks: the harm in one launch, and its threshold without a sort."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...sparse.clustered.harmful_blocks import FAR
 from .launch import fitting, launch
-from .tiles import dot, is_finite, load_rows
+from .tiles import dot, is_finite, load_rows, rank_of
 
 _FAR, _LEAST_HARM = tl.constexpr(FAR), tl.constexpr(1 / FAR)
+_CHUNK, _MOST_STRETCHES, _DIGITS = 2048, 256, tl.constexpr(4)
 
 
 @triton.jit
@@ -108,3 +110,92 @@ def block_harm(
         num_stages=2,
     )
     return out
+
+
+@triton.jit
+def _threshold(tallies: tl.tensor, stretches: tl.tensor, digits: tl.tensor, keep: tl.tensor) -> tl.tuple:
+    """The first bytes of the `keep`-th largest rank, and how many of the ranks that begin so are kept."""
+    values, prefix, wanted = tl.arange(0, 256), tl.full([], 0, tl.int64), keep.to(tl.int64)
+    for digit in range(digits):
+        counts = tl.zeros([256], tl.int64)
+        for first in range(0, stretches, 16):
+            rows = first + tl.arange(0, 16)
+            counts += tl.sum(
+                load_rows((tallies + digit * stretches * 256, 256, 1), rows, rows < stretches, 256, 256).to(tl.int64), 0
+            )
+        above = tl.sum(counts) - tl.cumsum(counts, 0)
+        value = tl.min(tl.where(above < wanted, values, 255))
+        prefix, wanted = prefix * 256 + value, wanted - tl.sum(tl.where(values == value, above, 0))
+    return prefix, wanted
+
+
+@triton.jit(do_not_specialize=["pairs", "keep", "stretches", "length", "digit"])
+def _tally(
+    harm: tl.tensor,
+    tallies: tl.tensor,  # [batch, digits, stretches, 256]
+    pairs: tl.int64,
+    keep: tl.int64,
+    stretches: tl.int32,
+    length: tl.int32,
+    digit: tl.int32,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Counts the values of the next byte, among a stretch's ranks that begin as the threshold does."""
+    sample, stretch = (tl.program_id(0) // stretches).to(tl.int64), (tl.program_id(0) % stretches).to(tl.int64)
+    tallies += sample * _DIGITS * stretches * 256
+    prefix, _ = _threshold(tallies, stretches, digit, keep)
+    counts, others, values = tl.zeros([256], tl.int32), tl.zeros([CHUNK], tl.int32), tl.arange(0, 256)
+    for first in range(0, length, CHUNK):
+        places = stretch * length + first + tl.arange(0, CHUNK)
+        ranks = rank_of(tl.load(harm + sample * pairs + places, places < pairs, other=0.0)).to(tl.int64)
+        ranks >>= 8 * (_DIGITS - 1 - digit)
+        is_counted = (places < pairs) & (ranks >> 8 == prefix)
+        counts += tl.histogram(tl.where(is_counted, ranks & 255, 0).to(tl.int32), 256)  # Triton 3.3's takes no mask
+        others += tl.where(is_counted, 0, 1)
+    tl.store(tallies + (digit * stretches + stretch) * 256 + values, counts - tl.where(values == 0, tl.sum(others), 0))
+
+
+@triton.jit(do_not_specialize=["pairs", "keep", "stretches", "length", "rows", "columns", "all_rows", "all_columns"])
+def _keep_above(
+    harm: tl.tensor,
+    tallies: tl.tensor,
+    mask: tl.tensor,
+    pairs: tl.int64,
+    keep: tl.int64,
+    stretches: tl.int32,
+    length: tl.int32,
+    rows: tl.int32,
+    columns: tl.int32,
+    all_rows: tl.int32,
+    all_columns: tl.int32,
+    CHUNK: tl.constexpr,
+) -> None:
+    sample, stretch = (tl.program_id(0) // stretches).to(tl.int64), (tl.program_id(0) % stretches).to(tl.int64)
+    tallies += sample * _DIGITS * stretches * 256
+    threshold, ties = _threshold(tallies, stretches, _DIGITS, keep)
+    for first in range(0, stretches, 256):  # earlier stretches take their ties first
+        earlier = first + tl.arange(0, 256)
+        tied_there = tallies + ((_DIGITS - 1) * stretches + earlier) * 256 + threshold % 256
+        ties -= tl.sum(tl.load(tied_there, earlier < stretch, other=0).to(tl.int64))
+    for first in range(0, length, CHUNK):
+        places = stretch * length + first + tl.arange(0, CHUNK)
+        ranks = rank_of(tl.load(harm + sample * pairs + places, places < pairs, other=0.0)).to(tl.int64)
+        tied = (ranks == threshold).to(tl.int32)
+        kept = (ranks > threshold) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties))
+        ties -= tl.sum(tied)
+        row, column = (sample * pairs + places) // columns, places % columns
+        tl.store(mask + (row // rows * all_rows + row % rows) * all_columns + column, kept, places < pairs)
+
+
+def harmful_blocks(harm: Tensor, keep: int, rows: int, columns: int) -> Tensor:
+    """A radix selection. Each launch finds one more byte of the threshold from the earlier launches' counts."""
+    harm, shape, pairs = harm.contiguous(), (*harm.shape[:2], rows, columns), harm.shape[1:].numel()
+    mask = (harm.new_empty if harm.shape == shape else harm.new_ones)(shape, dtype=torch.bool)
+    length = _CHUNK * triton.cdiv(pairs, _CHUNK * _MOST_STRETCHES)
+    stretches = triton.cdiv(pairs, length)
+    tallies = harm.new_empty((len(harm), _DIGITS.value, stretches, 256), dtype=torch.int32)
+    sizes, options = (pairs, keep, stretches, length), {"CHUNK": _CHUNK, "num_warps": 8}
+    for digit in range(_DIGITS.value):
+        launch(_tally, len(harm) * stretches, harm, tallies, *sizes, digit, **options)
+    launch(_keep_above, len(harm) * stretches, harm, tallies, mask, *sizes, *harm.shape[2:], rows, columns, **options)
+    return mask

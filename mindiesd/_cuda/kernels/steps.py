@@ -17,6 +17,7 @@ def _gather(
     x: tl.tensor,
     out: tl.tensor,
     means: tl.tensor,  # or None
+    lengths: tl.tensor,  # or None
     source: tl.tensor,
     x_strides: tl.tuple,
     out_strides: tl.tuple,
@@ -43,20 +44,26 @@ def _gather(
         origins = tl.load(source + (block * BLOCK + rows) * source_strides[2], rows < size, other=0)
         values = tl.load(x + origins * x_strides[2], present, other=0.0)
         tl.store(out + (block * BLOCK + rows) * out_strides[2], values, present)
-        sums += values.to(tl.float32)
+        wide = values.to(tl.float32)
+        sums += wide
+        if lengths is not None:
+            first = (sample * heads + head) * tokens + block * BLOCK
+            tl.store(lengths + first + rows, tl.sqrt(tl.sum(wide * wide, 1, keep_dims=True)), rows < size)
     if means is not None:
         means += ((sample * heads + head) * blocks + block) * DIM + channels
         tl.store(means, tl.sum(sums, 0, keep_dims=True) / size, channels < DIM)
 
 
-def gather_tokens(x: Tensor, source: Tensor, out: Tensor, block: int, means: Tensor | None = None) -> None:
-    """Fills `out` with the tokens at `source`, and `means`, if given, with the mean of each of its blocks."""
+def gather_tokens(
+    x: Tensor, source: Tensor, out: Tensor, block: int, means: Tensor | None = None, lengths: Tensor | None = None
+) -> None:
+    """Fills `out` with the tokens at `source`, and, if given, its blocks' `means` and its tokens' `lengths`."""
     batch, heads, tokens, size = x.shape
     blocks = triton.cdiv(tokens, block)
     launch(
         _gather,
         batch * heads * blocks,
-        *(x, out, means, source, x.stride(), out.stride(), coded_strides(source.expand(x.shape[:3]))),
+        *(x, out, means, lengths, source, x.stride(), out.stride(), coded_strides(source.expand(x.shape[:3]))),
         *(heads, tokens, blocks),
         BLOCK=block,
         DIM=size,

@@ -1,4 +1,4 @@
-"""The steps of mindiesd.sparse.clustered.summaries. A program takes some groups of one head."""
+"""The steps of mindiesd.sparse.clustered.summaries and of its slope. A program takes some groups of one head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ..._attention.means import count_groups
 from ...sparse.clustered import summaries
-from .launch import fitting, launch
-from .tiles import dot_as, load_rows, store_rows, view_of
+from ...sparse.clustered.slope import MOST_LENGTHS
+from .launch import coded_strides, fitting, launch
+from .tiles import coded_head_of, dot_as, load_rows, store_rows, view_of
 
 _VARIANCE_UNIT, _BIAS_GAIN = tl.constexpr(summaries.VARIANCE_UNIT), tl.constexpr(summaries.BIAS_GAIN)
 _VARIANCE_POWER, _GROUPS_PER_PROGRAM = tl.constexpr(summaries.VARIANCE_POWER), tl.constexpr(128)
+_MOST_LENGTHS, _CHUNK = tl.constexpr(MOST_LENGTHS), tl.constexpr(4096)
 _SIZES = ["heads", "tokens", "free_keys", "groups", "block", "group"]
 
 
@@ -176,3 +178,34 @@ def summaries_backward(key: Tensor, value: Tensor, metric: Tensor, *rest: Any) -
     _launch(_differentiate, (key, value, metric, upstream[0], factors, of_key), value, None, rest[4:])
     _launch(_differentiate, (key, None, metric, upstream[1], factors, of_value), value, of_metric, rest[4:])
     return of_key, of_value, of_metric
+
+
+@triton.jit(do_not_specialize=["heads", "tokens"])
+def _limit(
+    slope: tl.tensor,
+    lengths: tl.tensor,
+    metric: tl.tensor,
+    out: tl.tensor,
+    length_strides: tl.tuple,  # coded
+    heads: tl.int32,
+    tokens: tl.int32,
+    DIM: tl.constexpr,
+) -> None:
+    head, offsets, longest = tl.program_id(0).to(tl.int64), tl.arange(0, _CHUNK), tl.zeros([_CHUNK], tl.float32)
+    lengths = coded_head_of(lengths, length_strides, head // heads, head % heads)
+    for first in range(0, tokens, _CHUNK):
+        own = tl.load(lengths + (first + offsets).to(tl.int64) * length_strides[2], first + offsets < tokens, other=0.0)
+        longest = tl.maximum(longest, own.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+    usual = tl.sqrt(tl.sum(tl.load(metric + head * DIM * DIM + offsets * (DIM + 1), offsets < DIM, other=0.0)))
+    factor = _MOST_LENGTHS * usual / tl.max(longest)
+    factor = tl.where((factor < 1) & (tl.sum((longest != longest).to(tl.int32)) == 0), factor, 1.0)
+    for first in range(0, DIM * DIM, _CHUNK):
+        entries, real = head * DIM * DIM + first + offsets, first + offsets < DIM * DIM
+        tl.store(out + entries, tl.load(slope + entries, real, other=0.0) * factor, real)
+
+
+def limit_slope(slope: Tensor, lengths: Tensor, metric: Tensor) -> Tensor:
+    out, (batch, heads, tokens) = slope.new_empty(slope.shape), lengths.shape
+    tensors = (slope.contiguous(), lengths, metric.contiguous(), out)
+    launch(_limit, batch * heads, *tensors, coded_strides(lengths), heads, tokens, DIM=slope.shape[3], num_warps=8)
+    return out

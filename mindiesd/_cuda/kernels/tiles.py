@@ -74,6 +74,15 @@ def store_rows(view: tl.tuple, tokens: tl.tensor, present: tl.tensor, rows: tl.t
 
 
 @triton.jit
+def load_tile(
+    matrix: tl.tensor, stride: tl.tensor, rows: tl.tensor, columns: tl.tensor, height: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """Of a small matrix whose rows are contiguous."""
+    inside = (rows < height)[:, None] & (columns < width)[None, :]
+    return tl.load(matrix + rows[:, None] * stride + columns[None, :], inside, other=0.0)
+
+
+@triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) < float("inf")
 

@@ -13,11 +13,10 @@ from ..._attention.ranks import count_ranks, of_all_ranks, of_this_rank
 from ..._attention.reorder import TokenOrder
 from ..._attention.tables import BlockTables, count_blocks
 from ..method import Method, Order, Problem, Selection, how_many_to_keep
-from . import clusters, features, harmful_blocks, metric, summaries  # noqa: F401  (they register the operators)
+from . import clusters, features, harmful_blocks, metric, slope, summaries  # noqa: F401  (they register the operators)
 
 # How much the mean query counts when keys are compared. Of 0 to 3, this gave the least error on a video encoder.
 _MEAN_WEIGHT = 0.4
-_MOST_LENGTHS = 8  # how many times as long as usual a query may be before the slope is scaled down
 
 _ops = torch.ops.mindiesd_internal
 
@@ -63,13 +62,6 @@ def _for_each_key_head(reduce: Callable[..., Tensor], x: Tensor, k: Tensor, prob
     return of_this_rank(reduced.repeat_interleave(copies, 1), group)
 
 
-def _trust(lengths: Tensor, k: Tensor, moment: Tensor, problem: Problem) -> Tensor:
-    """The slope is linear in the query, and would throw one that dwarfs the others out of the values' range."""
-    usual = moment.diagonal(dim1=2, dim2=3).sum(2).sqrt()
-    longest = _for_each_key_head(torch.amax, lengths[:, :, : problem.queries.video_tokens].amax(2), k, problem)
-    return (_MOST_LENGTHS * usual / longest).nan_to_num(1).clamp(max=1)[..., None, None]
-
-
 @dataclass(frozen=True)
 class Clustered(Method):
     """It needs no grid, and has no options."""
@@ -95,9 +87,8 @@ class Clustered(Method):
     def select(self, q: Tensor, k: Tensor, v: Tensor, order: Order, problem: Problem) -> Selection:
         rows, columns, block = _free_blocks(problem.queries), _free_blocks(problem.keys), problem.keys.block
         query_group = block if block % GROUP else GROUP
-        q, query_means = order.queries.apply_and_pool(q, query_group)
-        wide = torch.float32 if q.dtype == torch.float16 else None  # a copy, so it is freed before the next two
-        lengths, k, v = torch.linalg.vector_norm(q.detach(), dim=3, dtype=wide), *map(order.keys.apply, (k, v))
+        q, query_means, lengths = order.queries.apply_and_measure(q, query_group)
+        k, v = map(order.keys.apply, (k, v))
         group, blocks = problem.group, (problem.queries.blocks, problem.keys.blocks)
         all_rows = rows * (problem.uneven_heads or q.shape[1] * count_ranks(group))
         keep = max(all_rows, how_many_to_keep(all_rows * columns, problem.sparsity))
@@ -105,12 +96,15 @@ class Clustered(Method):
             return Selection(q, k, v, BlockTables(q.new_ones((*q.shape[:2], *blocks), dtype=torch.bool)))
         moment = _ops.score_metric(q, torch.arange(problem.queries.video_tokens, device=q.device), 1.0)
         moment = _for_each_key_head(torch.mean, moment, k, problem)
-        keys, values, bias, of_groups, slope = _ops.summarise_groups(
+        keys, values, bias, of_groups, slopes = _ops.summarise_groups(
             k, v, moment, problem.keys.video_tokens, block, GROUP, problem.scale
         )
         per_block = [block // query_group, count_blocks(block, GROUP)]
         constants = (x.detach() for x in (keys, bias, of_groups))
         harm = _ops.block_harm(query_means, *constants, rows, columns, per_block, problem.scale)
         mask = of_this_rank(_ops.harmful_blocks(of_all_ranks(harm, group, problem.uneven_heads), keep, *blocks), group)
-        slope = slope * _trust(lengths, k, moment.detach(), problem)
-        return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slope))
+        lengths = lengths[:, :, : problem.queries.video_tokens]
+        if _shares_keys(q, k, problem):
+            lengths = _for_each_key_head(torch.amax, lengths.amax(2, keepdim=True), k, problem)
+        slopes = _ops.limit_slope(slopes, lengths, moment.detach())
+        return Selection(q, k, v, BlockTables(mask), Means(keys, values, bias, slopes))

@@ -13,16 +13,16 @@ from ..._registry import register_step
 from .metric import spaced, without_outliers
 
 FEATURES = 32  # as in csrc/cpu/kernels/kernels.h
-_QUERY_WEIGHT = 0.4  # the variance of the queries' part of the features, over that of the keys' part
+QUERY_WEIGHT = 0.4  # the variance of the queries' part of the features, over that of the keys' part
 # Added to each squared length, in units of their mean, before the features are divided by the root. Plain cosines blow
 # up the noise of tokens near the mean, which cost up to a third more error in a video encoder's last layers.
-_SOFTENING = 1.0
-_WEAKEST = 2e-4  # directions with less of the total strength than this may come out shortened
-_RIDGE = 1e-6  # keeps the metric positive in spite of rounding
-_TINY = 1e-30
+SOFTENING = 1.0
+WEAKEST = 2e-4  # directions with less of the total strength than this may come out shortened
+RIDGE = 1e-6  # keeps the metric positive in spite of rounding
+TINY = 1e-30
 
 
-def _newton_schulz_steps(least: float) -> Iterator[tuple[float, float]]:
+def newton_schulz_steps(least: float) -> Iterator[tuple[float, float]]:
     """The `a` and `b` of the maps `a * x - b * x**3` that take all of `[least, 1]` to 1 soonest."""
     while least < 0.995:
         gain = (3 / (1 + least + least**2)) ** 0.5
@@ -31,7 +31,7 @@ def _newton_schulz_steps(least: float) -> Iterator[tuple[float, float]]:
 
 
 def _total(product: Tensor) -> Tensor:
-    return product.sum((-2, -1), keepdim=True).clamp(min=_TINY)
+    return product.sum((-2, -1), keepdim=True).clamp(min=TINY)
 
 
 def _projection(covariance: Tensor, metric: Tensor) -> Tensor:
@@ -43,10 +43,10 @@ def _projection(covariance: Tensor, metric: Tensor) -> Tensor:
     size, device = metric.shape[1], metric.device
     numbers = torch.arange(size * FEATURES, dtype=torch.int32, device=device).view(size, FEATURES)
     directions = covariance @ ((numbers * numbers % 8191).float() / 8191 - 0.5)
-    ridge = _RIDGE * metric.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
+    ridge = RIDGE * metric.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
     both = torch.cat([directions, torch.addcmul(metric @ directions, ridge, directions)], 1)
     both *= _total(both[:, :size] * both[:, size:]).rsqrt()
-    for a, b in _newton_schulz_steps(_WEAKEST):
+    for a, b in newton_schulz_steps(WEAKEST):
         both = torch.baddbmm(both, both, both[:, :size].mT @ both[:, size:], beta=a, alpha=-b)
     return both[:, size:]
 
@@ -64,14 +64,14 @@ def _features_of_heads(positions: Tensor, metric: Tensor, *given: Tensor) -> lis
     if len(sides) == 2:
         # Constant queries would get a boundless weight, whose ridge would swamp the keys' metric.
         overlap = _total(of_keys * covariance[:, size:, size:])
-        for_queries = of_keys * (_QUERY_WEIGHT / overlap * (overlap > _TINY))
+        for_queries = of_keys * (QUERY_WEIGHT / overlap * (overlap > TINY))
         metric = pad(metric, (0, size, 0, size)) + pad(for_queries, (size, 0, size, 0))
     weights = (_projection(covariance, metric).unflatten(1, (-1, size)) * scales).to(sides[0].dtype)
     features = torch.baddbmm(-(means @ weights.float()).sum(1).to(weights.dtype), sides[0], weights[:, 0])
     if len(sides) == 2:
         features.baddbmm_(sides[1], weights[:, 1])
-    usual = (1 + _QUERY_WEIGHT * (len(sides) - 1)) / len(positions)  # the mean squared length, by the scales above
-    features *= torch.linalg.vector_norm(features, dim=2, keepdim=True).square_().add_(_SOFTENING * usual).rsqrt_()
+    usual = (1 + QUERY_WEIGHT * (len(sides) - 1)) / len(positions)  # the mean squared length, by the scales above
+    features *= torch.linalg.vector_norm(features, dim=2, keepdim=True).square_().add_(SOFTENING * usual).rsqrt_()
     return [features.nan_to_num_(0, 0, 0).to(given[0].dtype)]
 
 

@@ -7,14 +7,15 @@ from ..._attention.groups import by_heads
 from ..._registry import register_step
 from ..._registry.gradients import by_recomputation
 
-_SAMPLE = 1021  # a prime, so that it keeps in step with no grid
-_MOST_LENGTHS = 4  # a token counts as at most this many times as long as the mean
+SAMPLE = 1021  # a prime, so that it keeps in step with no grid
+MOST_LENGTHS = 4  # a token counts as at most this many times as long as the mean
 
 
 def spaced(members: Tensor) -> Tensor:
-    count, size = members.shape[0], torch.sym_min(members.shape[0], _SAMPLE)
-    places = (torch.arange(size, dtype=torch.float32, device=members.device) + 0.5) * count / size
-    return members.index_select(0, places.long().clamp(max=count - 1))
+    count, size = members.shape[0], torch.sym_min(members.shape[0], SAMPLE)
+    # Exact, so that every device takes the same tokens, and in 32 bits, which the NPU divides on its vector cores.
+    odd, twice = torch.arange(1, 2 * size, 2, dtype=torch.int32, device=members.device), 2 * size
+    return members.index_select(0, odd * (count // twice) + odd * (count % twice) // twice)
 
 
 def without_outliers(sample: Tensor) -> Tensor:
@@ -22,7 +23,7 @@ def without_outliers(sample: Tensor) -> Tensor:
     sample = sample.float().nan_to_num(0, 0, 0)
     lengths = clipped = torch.linalg.vector_norm(sample, dim=-1, keepdim=True).clamp(min=1e-15)
     for _ in range(2):  # a huge token also raises the first mean
-        clipped = lengths.minimum(_MOST_LENGTHS * clipped.mean(-2, keepdim=True))
+        clipped = lengths.minimum(MOST_LENGTHS * clipped.mean(-2, keepdim=True))
     return sample * (clipped / lengths)
 
 
