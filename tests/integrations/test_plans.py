@@ -65,19 +65,6 @@ def test_estimates_find_the_few_queries_that_carry_the_error(kind):
         assert plan.layers[0].error == pytest.approx(relative_error(model(*inputs), exact), rel=0.15, abs=1e-5)
 
 
-def test_early_layers_and_steps_get_less_of_the_budget():
-    model, (q, k, v) = torch.nn.Sequential(*(Calls() for _ in range(8))), (x[:1, :1] for x in operands())
-
-    def job():
-        for index in (0, 4):
-            with step(index, 5):
-                [layer(q, k, v) for layer in model]
-
-    first, *_, last = calibrate(model, job, 0.7, **SMALL).layers
-    assert (first.sparsity[0] or 0) < first.sparsity[-1] < last.sparsity[-1] and first.error < last.error <= 0.7
-    assert calibrate(model, job, 0.7, early_weight=0.5, **SMALL).layers[0].sparsity[0] == first.sparsity[-1]
-
-
 @pytest.mark.parametrize(
     ("queries", "keys", "real", "is_sparse"),
     [
@@ -174,9 +161,7 @@ def test_calibration_leaves_the_model_as_it_was_even_if_the_job_fails():
     assert torch.equal(model(tokens()), before)
 
 
-@pytest.mark.parametrize(
-    "bad", [{"run": None}, {"max_error": -1}, {"early_weight": float("nan")}, {"max_error": "0.1"}]
-)
+@pytest.mark.parametrize("bad", [{"run": None}, {"max_error": -1}, {"max_error": float("nan")}, {"max_error": "0.1"}])
 def test_bad_arguments(bad):
     with pytest.raises(ParametersInvalid, match=next(iter(bad))):
         calibrate(Toy(), **{"run": print} | bad)

@@ -23,8 +23,6 @@ from .report import LOCK, progress_bar
 # Below the first, finding the blocks costs about as much as dropping them saves.
 SPARSITIES = (0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97)
 _RANGES = 5  # equal parts of the schedule
-# The layers that follow amplify an error. These factors, for each layer and for all, follow a video encoder's gradient.
-_LAYER_GAIN, _MOST_DEPTH_GAIN = 1.08, 5.0
 
 
 class _Range:
@@ -79,14 +77,9 @@ class _TrialLayer(SparseLayer):
         self.progress.update(self.progress.task_ids[0], total=max(step.total, 1), completed=done, detail=self.name)
         return dense()
 
-    def _depth_gain(self) -> float:
-        """Returns how much more an error matters here than in the last layer that may be sparse."""
-        layers = [x for x in self.peers.running_order if isinstance(x, _TrialLayer) and x.ranges]
-        return min(_LAYER_GAIN, _MOST_DEPTH_GAIN ** (1 / max(len(layers) - 1, 1))) ** layers[::-1].index(self)
-
-    def plan(self, budgets: dict[int, float]) -> tuple[LayerPlan, float]:
+    def plan(self, max_error: float) -> tuple[LayerPlan, float]:
         """Also returns the pairs of blocks that it saves. A range that was not seen follows the nearest that was."""
-        best = {part: found.best(budgets[part] / self._depth_gain()) for part, found in self.ranges.items()}
+        best = {part: found.best(max_error) for part, found in self.ranges.items()}
         sparsities = tuple(best[min(best, key=lambda seen: abs(seen - part))][0] for part in range(_RANGES))
         error = math.floor(max(error for _, error, _ in best.values()) * 1e4) / 1e4
         sizes = Sizes(*((min(x), max(x)) for x in zip(*self.sizes, strict=True)))
@@ -99,7 +92,6 @@ def calibrate(
     run: Callable[[], object],
     max_error: float = 0.1,
     *,
-    early_weight: float = 2.0,
     method: str | None = None,
     block_size: int | None = None,
     min_tokens: int | None = None,
@@ -112,16 +104,13 @@ def calibrate(
     """Calls `run` once, with dense attention, and plans each layer's sparsity within an error budget.
 
     The budget is for each call of each layer. Errors add up through a model, so its output will be further off.
-    Early layers and steps get only a part of the budget, because what follows may amplify their errors. The plan serves
-    the sizes that `run` used.
+    The plan serves the sizes that `run` used.
 
     Args:
         model: As for `sparsify`. It is left as it was.
         run: Does a typical job with the model.
         max_error: The largest `‖sparse - dense‖ / ‖dense‖` of one attention call. A layer that cannot meet it stays
             dense.
-        early_weight: How many times smaller the budget is in the first fifth of the steps than in the last. Below 1,
-            the last steps get the smaller one.
         method: This and the other keywords are those of `sparsify`. The plan keeps them.
 
     Raises:
@@ -132,16 +121,15 @@ def calibrate(
     max_error = as_float(max_error, "max_error")
     if not 0 <= max_error < math.inf:
         raise ParametersInvalid(f"max_error must be finite and not negative, got {max_error}")
-    if not 0.01 <= (early_weight := as_float(early_weight, "early_weight")) <= 100:
-        raise ParametersInvalid(f"early_weight must be from 0.01 to 100, got {early_weight}")
     settings = default_settings(model).changed(
-        **{"method": method, "block_size": block_size, "min_tokens": min_tokens, "dense_layers": dense_layers},
-        **{
-            "dense_steps": dense_steps,
-            "compensate": compensate,
-            "precision": precision,
-            "order_lifetime": order_lifetime,
-        },
+        method=method,
+        block_size=block_size,
+        min_tokens=min_tokens,
+        dense_layers=dense_layers,
+        dense_steps=dense_steps,
+        compensate=compensate,
+        precision=precision,
+        order_lifetime=order_lifetime,
     )
     with left_as_it_was(model), progress_bar() as progress:
         # Two ranges make the steps matter, so that they are counted.
@@ -156,8 +144,6 @@ def calibrate(
         reasons = "; ".join(sparse._requests.reasons())
         cause = f"all of it was dense because of: {reasons}" if reasons else "it called none of this model's"
         raise ParametersInvalid(f"run left no attention to calibrate: {cause}")
-    weights = {part: early_weight ** (-part / (_RANGES - 1)) for layer in tried for part in layer.ranges}
-    budgets = {part: max_error * (min(weights.values()) / weight) for part, weight in weights.items()}
-    layers, saved = zip(*(layer.plan(budgets) for layer in tried), strict=True)
+    layers, saved = zip(*(layer.plan(max_error) for layer in tried), strict=True)
     work = sum(layer.tally.pairs for layer in sparse._requests.layers)
     return Plan(sparse._shapes, settings, max_error, round(sum(saved) / work, 4), layers)
