@@ -10,7 +10,7 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 
 from mindiesd import ParametersInvalid, calibrate, sparse_attention, sparsify
 from mindiesd._attention.geometry import Clip, Geometry
-from mindiesd.integrations.sparsify import Plan, estimates, step
+from mindiesd.integrations.sparsify import Plan, estimates, sampling, step
 from mindiesd.integrations.sparsify.plan import LayerPlan, ModelShape
 from mindiesd.integrations.sparsify.policy import Settings
 from mindiesd.sparse import Clustered, Problem, RainFusion, attend_sparsely
@@ -63,6 +63,15 @@ def test_estimates_find_the_few_queries_that_carry_the_error(kind):
     plan = calibrate(model, lambda: model(*inputs), 0.8 * error, **settings)
     with sparsify(model, plan=plan):
         assert plan.layers[0].error == pytest.approx(relative_error(model(*inputs), exact), rel=0.15, abs=1e-5)
+
+
+def test_a_query_that_seeks_one_key_is_drawn(device):
+    q, k, v = torch.randn(3, 1, 1, 1024, 64, generator=torch.Generator().manual_seed(0))
+    q[:, :, 7::200], v[:, :, 90] = k[:, :, 90:91], 100 * v[:, :, 90]
+    q = 12 * torch.nn.functional.normalize(q, dim=3)  # so that no length gives them away
+    kept = torch.zeros(1, 1, 16, 16, 1, dtype=torch.bool)
+    rows, _ = sampling.sample_rows(*(x.to(device) for x in (q, k, v, kept)), 64, 1 / 8, 256)
+    assert set(range(7, 1024, 200)) <= set(rows.flatten().tolist())
 
 
 @pytest.mark.parametrize(

@@ -121,16 +121,9 @@ def calibrate(
     max_error = as_float(max_error, "max_error")
     if not 0 <= max_error < math.inf:
         raise ParametersInvalid(f"max_error must be finite and not negative, got {max_error}")
-    settings = default_settings(model).changed(
-        method=method,
-        block_size=block_size,
-        min_tokens=min_tokens,
-        dense_layers=dense_layers,
-        dense_steps=dense_steps,
-        compensate=compensate,
-        precision=precision,
-        order_lifetime=order_lifetime,
-    )
+    given: dict[str, Any] = {"method": method, "block_size": block_size, "min_tokens": min_tokens}
+    given |= {"dense_layers": dense_layers, "dense_steps": dense_steps, "compensate": compensate}
+    settings = default_settings(model).changed(**given, precision=precision, order_lifetime=order_lifetime)
     with left_as_it_was(model), progress_bar() as progress:
         # Two ranges make the steps matter, so that they are counted.
         sparse = Sparsified(model, settings, SPARSITIES[:2], functools.partial(_TrialLayer, progress))

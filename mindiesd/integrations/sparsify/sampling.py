@@ -33,7 +33,10 @@ def _likely_harm(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, block: int, scal
     group = GROUP if keys.shape[3] % GROUP == 0 and k.shape[2] <= _MOST_KEYS_IN_GROUPS else keys.shape[3]
     keys, values = (x.flatten(2, 3).unflatten(2, (-1, group)) for x in (keys, values))
     means = keys.mean(3)
-    offsets, spread = keys - means[:, :, :, None], (values - values.mean(3, keepdim=True)).square().mean((3, 4)).sqrt()
+    offsets, squares = keys - means[:, :, :, None], (values - values.mean(3, keepdim=True)).square().mean(4)
+    # No variance tells which row seeks one odd key, so each group's oddest is scored exactly.
+    oddest = (offsets.square().sum(4) * squares).argmax(3)[..., None, None].expand(-1, -1, -1, -1, k.shape[3])
+    odd_keys, spread = keys.gather(3, oddest)[:, :, :, 0], squares.mean(3).sqrt()[:, :, None]
     variances, covariance = offsets.square().mean(3), offsets.flatten(2, 3).mT @ offsets.flatten(2, 3) / k.shape[2]
     found, scores = [], q.shape[:3].numel() * means.shape[2]
     for own in pieces(kept.shape[2], count_blocks(scores, SCORES_PER_STEP[q.is_cpu])):
@@ -42,7 +45,8 @@ def _likely_harm(q: Tensor, k: Tensor, v: Tensor, kept: Tensor, block: int, scal
         # Each group's own variances miss a direction that is no channel, and the covariance of all misses a rare key.
         pooled = vecdot(by_key_head @ covariance, by_key_head)[..., None]
         variance = torch.maximum(by_key_head.square() @ variances.mT, pooled)
-        weights = torch.add(by_key_head @ means.mT, variance.sqrt(), alpha=2).softmax(3) * spread[:, :, None]
+        peaks = torch.add(by_key_head @ means.mT, variance.sqrt(), alpha=2)
+        weights = torch.maximum(peaks, by_key_head @ odd_keys.mT).softmax(3) * spread
         dropped = (~kept[:, :, own]).float().repeat_interleave(means.shape[2] // kept.shape[3], 3)
         found.append(torch.cat([x.view(shape) @ dropped for x in (weights, weights * variance)], 4))
     return torch.cat([x.flatten(2, 3) for x in found], 2)[:, :, : q.shape[2]]
