@@ -28,4 +28,4 @@ def peak_growth(run: Run, device: torch.device) -> int | None:
         return None
     before = _resident_bytes("VmRSS:")
     run()
-    return _resident_bytes("VmHWM:") - before
+    return max(_resident_bytes("VmHWM:") - before, 0)  # the kernel's counts lag a little
