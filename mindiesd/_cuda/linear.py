@@ -26,8 +26,8 @@ def linear_mxfp8(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor |
         from .kernels.linear import round_to_mxfp8
 
         codes, *scales = round_to_mxfp8(x.contiguous(), weight_scale.contiguous())
-        factor, bias = weight.contiguous().view(codes.dtype).T, None if bias is None else bias.to(x.dtype)
-        return scaled_mm(codes, factor, *scales, bias=bias, out_dtype=x.dtype)
+        bias = None if bias is None else bias.to(x.dtype).contiguous()  # cuBLAS gets only its address
+        return scaled_mm(codes, weight.contiguous().view(codes.dtype).T, *scales, bias=bias, out_dtype=x.dtype)
 
 
 _library = torch.library.Library("mindiesd_internal", "IMPL")
