@@ -44,6 +44,21 @@ def convert_float(data, source, target, rounding):
     return x.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(np.shape(data))
 
 
+def multiply_in_tf32(interpreter):
+    """Tensor cores drop the last 13 bits of each float32 factor, and the interpreter keeps them."""
+    multiply = interpreter.InterpreterBuilder.create_dot
+
+    def truncated(x):
+        return interpreter.TensorHandle((x.data.view(np.int32) & -(2**13)).view(np.float32), x.dtype)
+
+    def create_dot(self, a, b, total, precision, *rest):
+        if a.data.dtype == np.float32 and precision.name == "TF32":
+            a, b = truncated(a), truncated(b)
+        return multiply(self, a, b, total, precision, *rest)
+
+    interpreter.InterpreterBuilder.create_dot = create_dot
+
+
 @pytest.fixture(scope="session", autouse=os.environ.get("TRITON_INTERPRET") == "1")
 def quick_interpreter():
     from triton.language import core
@@ -51,6 +66,7 @@ def quick_interpreter():
 
     patch_the_language_once(interpreter)
     type_tuples_on_demand(core)
+    multiply_in_tf32(interpreter)
     interpreter._convert_float = convert_float
     # It repeats all integer arithmetic in 64 bits, for assertions that only its debug mode evaluates.
     builder = interpreter.interpreter_builder
