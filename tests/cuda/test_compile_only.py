@@ -29,7 +29,7 @@ USUAL = [
     ("sm_90", "gradients", BF16, 128),
     ("sm_120", "gradients", BF16, 128),
     ("gfx942", "gradients", FP16, 64),
-    ("sm_80", "means", BF16, 128),
+    ("gfx942", "clustering", FP16, 128),
     ("sm_120", "means", BF16, 128),
     ("sm_86", "gradients_of_means", BF16, 128),
     *(("sm_90", workload, BF16, 128) for workload in ("selection", "clustering", "summaries", "gradients_of_means")),

@@ -17,12 +17,19 @@ _ROWS = tl.constexpr(32)
 
 
 @triton.jit
+def _load_side(side: tl.tuple, rows: tl.tensor, real: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr) -> tl.tensor:
+    """`side` is two views and the number of one. A choice between their addresses crashes AMD's compiler."""
+    x = load_rows(side[0], rows, real, DIM, TILE_D) if side[2] == 0 else load_rows(side[1], rows, real, DIM, TILE_D)
+    return x.to(tl.float32)
+
+
+@triton.jit
 def _read(source: tl.tuple, first: tl.tensor, longest: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr) -> tl.tuple:
     """Some rows of the sample, shortened to `longest`, their lengths, and which of them exist."""
-    view, members, count, size = source
+    side, members, count, size = source
     rows = first + tl.arange(0, _ROWS)
     tokens = tl.load(members + (2 * rows + 1).to(tl.int64) * count // (2 * size), rows < size, other=0)
-    x = load_rows(view, tokens, rows < size, DIM, TILE_D).to(tl.float32)
+    x = _load_side(side, tokens, rows < size, DIM, TILE_D)
     x = tl.where(is_finite(x), x, 0.0)
     lengths = tl.maximum(tl.sqrt(tl.sum(x * x, 1)), 1e-15)
     clipped = tl.minimum(lengths, longest)
@@ -44,12 +51,6 @@ def _describe(source: tl.tuple, DIM: tl.constexpr, TILE_D: tl.constexpr) -> tl.t
     return longest, tl.sum(sums, 0) / size
 
 
-@triton.jit
-def _either(views: tl.tuple, side: tl.tensor) -> tl.tuple:
-    a, b = views
-    return tl.where(side == 0, a[0], b[0]), tl.where(side == 0, a[1], b[1]), tl.where(side == 0, a[2], b[2])
-
-
 @triton.jit(do_not_specialize=["heads", "sides", "count"])
 def _sum_moments(
     x: tl.tensor,
@@ -67,9 +68,9 @@ def _sum_moments(
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     head, row, column = program // (sides * sides), program // sides % sides, program % sides
-    views = (view_of(x, strides[0], head // heads, head % heads), view_of(y, strides[1], head // heads, head % heads))
+    xs, ys = view_of(x, strides[0], head // heads, head % heads), view_of(y, strides[1], head // heads, head % heads)
     size, channels, width = tl.minimum(count, _SAMPLE), tl.arange(0, TILE_D), sides * DIM
-    left, right = (_either(views, row), members, count, size), (_either(views, column), members, count, size)
+    left, right = ((xs, ys, row), members, count, size), ((xs, ys, column), members, count, size)
     left_longest, left_mean = _describe(left, DIM, TILE_D)
     right_longest, right_mean = left_longest, left_mean
     if row != column:
@@ -161,16 +162,15 @@ def _find_projection(
     gram = tl.zeros([_FEATURES, _FEATURES], tl.float32)
     for side in range(sides):
         first = side * DIM
-        square, stride = tl.where(side == 0, metric, covariance), tl.where(side == 0, DIM, width)
         for i in range(0, DIM, _ROWS):
             rows, own = i + tile, tl.zeros([_ROWS, _FEATURES], tl.float32)
             for j in range(0, DIM, _ROWS):
-                part = load_tile(square, stride, rows, j + tile, DIM, DIM) * tl.where(side == 0, key_gain, keys[2])
-                own = dot(
-                    part,
-                    load_rows((directions, _FEATURES, 1), first + j + tile, j + tile < DIM, _FEATURES, _FEATURES),
-                    own,
-                )
+                if side == 0:
+                    part = load_tile(metric, DIM, rows, j + tile, DIM, DIM) * key_gain
+                else:
+                    part = load_tile(covariance, width, rows, j + tile, DIM, DIM) * keys[2]
+                factors = load_rows((directions, _FEATURES, 1), first + j + tile, j + tile < DIM, _FEATURES, _FEATURES)
+                own = dot(part, factors, own)
             plain = load_rows((directions, _FEATURES, 1), first + rows, rows < DIM, _FEATURES, _FEATURES)
             own = own * tl.where(side == 0, 1.0, query_gain) + ridge * plain
             store_rows((weights, _FEATURES, 1), first + rows, rows < DIM, own, _FEATURES)
@@ -213,11 +213,11 @@ def _project(
 ) -> None:
     program, tiles, channels = tl.program_id(0), tl.cdiv(tokens, ROWS), tl.arange(0, TILE_D)
     head, rows = (program // tiles).to(tl.int64), program % tiles * ROWS + tl.arange(0, ROWS)
-    views = (view_of(x, strides[0], head // heads, head % heads), view_of(y, strides[1], head // heads, head % heads))
+    xs, ys = view_of(x, strides[0], head // heads, head % heads), view_of(y, strides[1], head // heads, head % heads)
     found = tl.zeros([ROWS, _FEATURES], tl.float32)
     for side in range(sides):
         first = (head * sides + side) * DIM
-        own = load_rows(_either(views, side), rows, rows < tokens, DIM, TILE_D).to(tl.float32)
+        own = _load_side((xs, ys, side), rows, rows < tokens, DIM, TILE_D)
         own -= tl.load(means + first + channels, channels < DIM, other=0.0)[None, :]
         projection = load_rows((weights, _FEATURES, 1), first + channels, channels < DIM, _FEATURES, _FEATURES)
         found = dot_as(x, own, projection, found)
