@@ -135,6 +135,11 @@ def compiles_only_inline(function: _Function) -> _Function:
     return function
 
 
+def forget_parameters(function: Any) -> None:
+    """torch.compile remembers each function's parameters, and would bind new code's arguments by the old ones."""
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
+
+
 def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import signal
 import types
 
 import numpy
@@ -132,7 +131,9 @@ def test_an_earlier_sparsify_is_set_aside_and_comes_back_even_after_ctrl_c(runs_
 
     def job():
         seen.append(MODEL(tokens()))
-        return seen[-1] if len(seen) <= runs_before else signal.raise_signal(signal.SIGINT)
+        if len(seen) > runs_before:
+            raise KeyboardInterrupt
+        return seen[-1]
 
     with sparsify(MODEL, 0.5, **SMALL):
         before = MODEL(tokens())

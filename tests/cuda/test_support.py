@@ -43,7 +43,7 @@ def test_elsewhere_every_launch_is_public(target, version, monkeypatch):
     assert launch_twice(target)[2] == 2
 
 
-@pytest.mark.parametrize("workload", workloads.NAMES)
+@pytest.mark.parametrize("workload", [x for x in workloads.NAMES if "8bit" not in x])  # those have plain forms
 def test_a_gpu_before_ampere_is_refused(workload, monkeypatch):
     monkeypatch.setattr(support, "architecture", lambda device: "sm_75")
     with pytest.raises(RuntimeError, match=r"needs an Ampere GPU \(sm_80\) or later, and this GPU is sm_75"):
@@ -80,6 +80,6 @@ def test_a_triton_outside_the_range_is_refused(version, allow_newer, problem, mo
 @pytest.mark.parametrize(("workload", "launches"), [("gradients", 4), ("gradients_of_means", 3)])
 def test_the_backward_pass_reads_nothing_on_the_host(workload, launches):
     """Meta tensors have no values, so whatever would wait for a GPU raises."""
-    with patch.object(JITFunction, "run") as launch:
+    with patch("mindiesd._cuda.kernels.launch.note_launch") as launch:
         getattr(workloads, workload)(torch.bfloat16, 64, 128, "meta")
     assert launch.call_count == launches

@@ -146,6 +146,18 @@ def test_other_callers_are_unaffected_and_removal_restores_the_function(monkeypa
     assert (sageattn.__code__, sageattn.__kwdefaults__, vars(sageattn)) == before
 
 
+def test_a_kernel_that_was_compiled_before_and_is_compiled_after(monkeypatch):
+    monkeypatch.setattr("mindiesd.integrations.sparsify.models.watcher._in_use", set())
+    sparsify(Calls()).remove()
+    model, inputs = Calls(KERNELS["sage_nhd"]), tokens_first()
+    run = torch.compile(lambda *x: model(*x), backend="eager", fullgraph=True)
+    dense = run(*inputs)
+    with sparsify(model, **SMALL):
+        assert_close(run(*inputs), clustered(*inputs))
+    torch.compiler.reset()
+    assert torch.equal(run(*inputs), dense)
+
+
 @pytest.mark.parametrize("kind", ["padding", "blocks"])
 def test_a_back_end_of_diffusers_gets_its_own_mask(kind, monkeypatch):
     def backend(query, attn_mask, **_):

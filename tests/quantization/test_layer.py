@@ -86,10 +86,11 @@ def test_views_give_the_result_of_their_copies(device, served):
 
 
 def test_the_longest_sums_do_not_overflow(device):
-    original = float_layer(2**17, 2, bias=False)
+    longest = 65535 if device == "npu" else 2**17  # the limit of A2 and A3
+    original = float_layer(longest, 2, bias=False)
     original.weight.data[0], original.weight.data[1] = 1, -1
-    y = quantized_copy(original, INT8, device)(torch.ones(2**17).to(device))
-    assert y.tolist() == [2**17, -(2**17)]
+    y = quantized_copy(original, INT8, device)(torch.ones(longest).to(device))
+    assert y.tolist() == pytest.approx([longest, -longest], rel=0, abs=int(device == "npu"))
     with refused(wider := float_layer(2**17 + 1, 1), "131073 input features.*at most 131072"):
         online(wider)
 

@@ -11,14 +11,16 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from ...._torch import forget_parameters
+
 # New code must close over as many variables as the function does.
 _SOURCE = """
 def outer({cells}):
-    def {name}(*args, _handler, **kwargs):
+    def diverted(*args, _handler, **kwargs):
         if False:
             [{cells}]
         return _handler(*args, **kwargs)
-    return {name}.__code__
+    return diverted.__code__
 """
 _originals: dict[Any, Any] = {}
 _lock = threading.Lock()
@@ -32,7 +34,7 @@ def divert(function: Any, handler: Callable[..., Any]) -> None:
         code, defaults, closure = function.__code__, function.__defaults__, function.__closure__
         original = types.FunctionType(code, function.__globals__, function.__name__, defaults, closure)
         original.__kwdefaults__, scope = function.__kwdefaults__, dict[str, Any]()
-        exec(_SOURCE.format(name="diverted", cells=", ".join(code.co_freevars)), scope)
+        exec(_SOURCE.format(cells=", ".join(code.co_freevars)), scope)
         # Pipelines choose what to pass to a scheduler by its signature.
         vars(function)["__signature__"] = inspect.signature(function)
         # In this order, another thread's call works at every moment.
@@ -40,6 +42,7 @@ def divert(function: Any, handler: Callable[..., Any]) -> None:
             "_handler": functools.partial(handler, function, original)
         }
         function.__code__, _originals[function] = scope["outer"](*code.co_freevars), original
+        forget_parameters(function)
 
 
 def restore_all() -> None:
@@ -49,3 +52,4 @@ def restore_all() -> None:
             function.__code__ = original.__code__
             function.__kwdefaults__ = original.__kwdefaults__
             del function.__signature__
+            forget_parameters(function)
