@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._linear import int8, mxfp8
+from .._linear import int8, mxfp8, tiled_scales
 from .._torch import scaled_mm, without_autocast
 from . import support
 
@@ -25,7 +25,12 @@ def linear_mxfp8(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor |
             return mxfp8.by_dequantizing(x, weight, weight_scale, bias)
         from .kernels.linear import round_to_mxfp8
 
-        codes, *scales = round_to_mxfp8(x.contiguous(), weight_scale.contiguous())
+        # Another stream might not wait for the tiles, and a graph would not see them change.
+        keeps = not x.is_cuda or torch.cuda.current_stream(x.device) == torch.cuda.default_stream(x.device)
+        earlier = tiled_scales.find(weight_scale) if keeps else None
+        codes, *scales = round_to_mxfp8(x.contiguous(), weight_scale.contiguous(), earlier)
+        if keeps:
+            tiled_scales.keep(weight_scale, scales[1])
         bias = None if bias is None else bias.to(x.dtype).contiguous()  # cuBLAS gets only its address
         return scaled_mm(codes, weight.contiguous().view(codes.dtype).T, *scales, bias=bias, out_dtype=x.dtype)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._linear.int8 import MOST_FEATURES
+from .._linear.tiled_scales import shared
 from .._torch import without_subclass_functions
 from ..utils import ParametersInvalid
 from ._weight import Int8Weight, Mxfp8Weight, QuantizedWeight
@@ -110,7 +111,8 @@ def _apply(layer: Any, function: Any, recurse: bool = True) -> Any:
 
 
 def _entries(weight: QuantizedWeight) -> dict[str, Tensor]:
-    tensors = Codes.of(weight), weight.scale, weight.smoothing, weight.scale.new_empty(0, dtype=weight.dtype)
+    scale = shared(weight.scale)
+    tensors = Codes.of(weight), scale, weight.smoothing, scale.new_empty(0, dtype=weight.dtype)
     return {field: x for field, x in zip(FIELDS, tensors, strict=True) if x is not None}
 
 
@@ -158,4 +160,4 @@ def _assembled(own: Tensor, given: dict[str, Tensor]) -> Any:
             got = "nothing" if x is None else f"{x.dtype} {list(x.shape)}"
             raise ValueError(f"{field} must be {like.dtype} {list(like.shape)} for {own.algorithm}, got {got}")
     codes = given["weight"].as_subclass(Tensor)
-    return own.of(codes, given["weight_scale"], given.get("mul_scale"), given.get("dtype_marker", own).dtype)
+    return own.of(codes, shared(given["weight_scale"]), given.get("mul_scale"), given.get("dtype_marker", own).dtype)

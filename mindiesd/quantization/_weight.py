@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._attention.tables import count_blocks, pieces
-from .._linear import int8, mxfp8
+from .._linear import int8, mxfp8, tiled_scales
 from .._torch import make_wrapper_subclass, schema_of, tree_map, without_subclass_functions
 from ..utils import ParametersInvalid
 
@@ -115,6 +115,7 @@ class QuantizedWeight(Tensor):
         is_small = ((new.codes == self.codes).float().mean(1, keepdim=True) > 0.25) & (self.scale != 0).any(1, True)
         self.codes.copy_(new._dithered(matrix).where(is_small, new.codes).where(changed, self.codes))
         self.scale.copy_(new.scale.where(changed, self.scale))
+        tiled_scales.forget(self.scale)
 
     def _dithered(self, values: Tensor) -> Tensor:
         """Moves some codes to their other neighbour, so that they are right on average. No chance is involved."""
@@ -191,6 +192,7 @@ class QuantizedWeight(Tensor):
         if func is aten.copy_.default and self._is_laid_out_like(args[0]):
             for mine, theirs in zip(self._inner(), args[0]._inner(), strict=True):
                 mine.copy_(theirs, *args[1:], **kwargs)
+            tiled_scales.forget(self.scale)
             return self
         return NotImplemented
 
@@ -257,7 +259,7 @@ class QuantizedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(self, nn.Parameter):
             return nn.Parameter, (self.detach(), self.requires_grad)
-        return self.of, (self.codes, self.scale, self.smoothing, self.dtype, self.viewed)
+        return self.of, (self.codes, tiled_scales.shared(self.scale), self.smoothing, self.dtype, self.viewed)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.dequantize()})"

@@ -117,13 +117,14 @@ def _round_groups(
         tl.store(weight_tiles + places, tl.load(weight_scales + groups, rows < outputs, other=0))
 
 
-def round_to_mxfp8(x: Tensor, weight_scale: Tensor) -> tuple[Tensor, ...]:
+def round_to_mxfp8(x: Tensor, weight_scale: Tensor, weight_tiles: Tensor | None = None) -> tuple[Tensor, ...]:
     """The codes of `x`, whose width is a multiple of 128, and the scales of both factors as cuBLAS reads them.
 
-    The weight's are a 32nd of its size. Tiling them here costs no launch, and no copy can outlive a change to them.
+    The same launch tiles the weight's scales, unless it is given `weight_tiles` from an earlier call.
     """
     (tokens, inputs), outputs = x.shape, len(weight_scale)
-    counts = [triton.cdiv(rows, 128) * (inputs // 128) for rows in (tokens, outputs)]
+    counts = [triton.cdiv(rows, 128) * (inputs // 128) for rows in (tokens, outputs if weight_tiles is None else 0)]
     codes, tiles = torch.empty_like(x, dtype=torch.float8_e4m3fn), [weight_scale.new_empty(512 * n) for n in counts]
+    tiles[1] = tiles[1] if weight_tiles is None else weight_tiles.view(torch.uint8)
     launch(_round_groups, sum(counts), x, codes, weight_scale, *tiles, tokens, outputs, inputs, num_warps=8)
     return codes, *(each.view(torch.float8_e8m0fnu) for each in tiles)
