@@ -42,9 +42,8 @@ TORCH_LIBRARY_IMPL(mindiesd, Autograd, m) {
 }
 
 TORCH_LIBRARY_IMPL(mindiesd_internal, Autograd, m) {
-  bind_gradients(m,
-                 {"rainfusionattention_with_lse", "attend", "attend_8bit", "quantize_blocks", "pool_groups", "reorder",
-                  "reorder_and_pool", "reorder_and_measure", "score_metric", "summarise_groups", "limit_slope"});
+  bind_gradients(m, {"rainfusionattention_with_lse", "attend", "attend_8bit", "quantize_blocks", "pool_groups",
+                     "reorder", "reorder_operands", "score_metric", "summarise_groups"});
 }
 
 }  // namespace mindiesd

@@ -69,7 +69,7 @@ const Schema kUnderOneName[] = {
 // Tensors are [samples, heads, tokens or blocks, ...] views, and the scale is positive.
 const std::string kAttendRunArguments =
     "(Tensor query, Tensor key, Tensor value, Tensor indices, Tensor counts, Tensor(a!) out, Tensor(b!) lse, "
-    "int block_q, int block_kv, float scale)";
+    "int block_q, int block_kv, float scale, bool may_have_bad_rows=True)";
 
 const std::string kBlockingArguments = "Tensor query, Tensor key, int[] block_shape, int[]? q_lens, int[]? kv_lens";
 
@@ -95,6 +95,10 @@ const Schema kSteps[] = {
     {"attend_8bit",
      "(Tensor query, Tensor key, Tensor value, Tensor? blocks, Tensor? counts, Tensor? key_means, Tensor? value_means, "
      "Tensor? bias, Tensor? slope, SymInt block, float scale, str precision, bool rotate) -> Tensor"},
+    // mix.py
+    {"attend_codes",
+     "(Tensor query, Tensor keys, Tensor key_scales, Tensor values, Tensor value_scales, Tensor centre, "
+     "Tensor? blocks, Tensor? counts, SymInt length, SymInt block, float scale) -> (Tensor, Tensor)"},
     // block_scaling.py
     {"quantize_blocks", "(Tensor x, SymInt block) -> (Tensor, Tensor)"},
     {"dequantize_blocks", "(Tensor codes, Tensor scale, int block) -> Tensor"},
@@ -112,19 +116,19 @@ const Schema kSteps[] = {
      "Tensor? counts, Tensor key_means, Tensor value_means, Tensor bias, Tensor? slope, SymInt block, int group, "
      "float scale) -> Tensor[]"},
     // metric.py
-    {"score_metric", "(Tensor x, Tensor members, float mean_weight) -> Tensor"},
+    {"score_metric", "(Tensor x, Tensor? members, SymInt count, float mean_weight) -> Tensor"},
     // features.py
     {"token_features", "(Tensor x, Tensor? query, Tensor members, Tensor metric) -> Tensor"},
     // clusters.py
     {"cluster_tokens", "(Tensor features, Tensor members, SymInt block, int group) -> Tensor"},
     // summaries.py
     {"summarise_groups",
-     "(Tensor key, Tensor value, Tensor metric, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, "
-     "Tensor, Tensor, Tensor, Tensor)"},
+     "(Tensor key, Tensor value, Tensor metric, Tensor lengths, SymInt free_keys, SymInt block, int group, "
+     "float scale) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"},
     {"summaries_backward",
-     "(Tensor key, Tensor value, Tensor metric, Tensor grad_key_means, Tensor grad_value_means, Tensor grad_bias, "
-     "Tensor grad_slope, SymInt free_keys, SymInt block, int group, float scale) -> (Tensor, Tensor, Tensor)"},
-    {"limit_slope", "(Tensor slope, Tensor lengths, Tensor metric) -> Tensor"},
+     "(Tensor key, Tensor value, Tensor metric, Tensor lengths, Tensor grad_key_means, Tensor grad_value_means, "
+     "Tensor grad_bias, Tensor grad_slope, SymInt free_keys, SymInt block, int group, float scale) -> "
+     "(Tensor, Tensor, Tensor)"},
     // harmful_blocks.py
     {"block_harm",
      "(Tensor query_means, Tensor key_means, Tensor bias, Tensor harm, SymInt rows, SymInt columns, SymInt[] "
@@ -135,10 +139,13 @@ const Schema kSteps[] = {
      "(SymInt tokens, SymInt[] starts, SymInt[] frames, SymInt[] heights, SymInt[] widths, SymInt block, "
      "bool protect_first_frame, Device device) -> (Tensor, Tensor)"},
     // reorder.py
-    {"reorder", "(Tensor x, Tensor source, Tensor destination, bool tokens_first) -> Tensor"},
-    {"reorder_and_pool", "(Tensor x, Tensor source, Tensor destination, SymInt block) -> (Tensor, Tensor)"},
-    {"reorder_and_measure", "(Tensor x, Tensor source, Tensor destination, SymInt block) -> (Tensor, Tensor, Tensor)"},
-    {"complete_order", "(Tensor first, Tensor? rest) -> (Tensor, Tensor)"},
+    {"reorder", "(Tensor x, Tensor source, bool undo, bool tokens_first) -> Tensor"},
+    {"reorder_operands",
+     "(Tensor query, Tensor key, Tensor value, Tensor q_source, Tensor k_source, SymInt q_block, SymInt? k_block, "
+     "bool rounds) -> Tensor[]"},
+    {"merge_and_undo",
+     "(Tensor out, Tensor lse, Tensor source, bool tokens_first, Tensor query, Tensor mask, Tensor key_means, "
+     "Tensor value_means, Tensor bias, Tensor? slope, SymInt block, int group, float scale) -> Tensor"},
     // best_blocks.py
     {"best_blocks",
      "(Tensor q_means, Tensor k_means, Tensor q_protected, Tensor k_protected, float scale, SymInt keep) -> Tensor[]"},

@@ -60,7 +60,7 @@ def blocks_of(layer: Layer, method: str) -> tuple[Tensor, Tensor]:
     chosen = Clustered() if method == "clustered" else RainFusion(protect_first_frame=False)
     order, selection = select_blocks(layer[0], layer[1], layer[2], chosen, problem)
     assert selection.tables.blocks is not None
-    return order.keys.destination.view(-1, TOKENS)[0, 1:].view(GRID, GRID) // BLOCK, selection.tables.blocks[0, 0]
+    return order.keys.source.argsort().view(-1, TOKENS)[0, 1:].view(GRID, GRID) // BLOCK, selection.tables.blocks[0, 0]
 
 
 def save_picture(layer: Layer, image: Tensor | None, path: Path) -> None:

@@ -13,10 +13,11 @@ namespace {
 
 // Each task sums a covariance of its own, and they are added in order, so that the thread count changes nothing.
 constexpr int64_t kGroupsPerTask = 64;
+constexpr double kMostLengths = 8;
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> summarise_groups(
-    const at::Tensor& given_key, const at::Tensor& given_value, const at::Tensor& given_metric, int64_t free_keys,
-    int64_t block, int64_t group, double scale) {
+    const at::Tensor& given_key, const at::Tensor& given_value, const at::Tensor& given_metric,
+    const at::Tensor& lengths, int64_t free_keys, int64_t block, int64_t group, double scale) {
   check_clustered(given_key, block, group);
   check_alike(given_value, "value", given_key, "key");
   CHECK_ARGUMENT(given_value.sizes() == given_key.sizes(), "value must have key's shape, got ", given_value.sizes());
@@ -25,6 +26,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> summarise
                 width = padded_dim(dim);
   CHECK_ARGUMENT(given_metric.scalar_type() == at::kFloat && given_metric.sizes().equals({samples, heads, dim, dim}),
                  "metric must hold a float32 square of the head size for each head, got shape ", given_metric.sizes());
+  CHECK_ARGUMENT(lengths.dim() == 3 && lengths.size(0) == samples && lengths.size(1) == heads,
+                 "lengths must hold a row for each head, got shape ", lengths.sizes());
   check_between(free_keys, "free_keys", 1, tokens);
   const int64_t per_block = ceil_div(block, group),
                 groups = tokens / block * per_block + ceil_div(tokens % block, group);
@@ -68,7 +71,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor> summarise
   });
   const at::Tensor slope = at::zeros({samples, heads, dim, dim}, at::kFloat);
   for (const at::Tensor& share : shares.narrow(3, 0, dim).narrow(4, 0, dim).unbind(2)) slope.add_(share);
-  return {key_means, value_means, bias, harm, slope.mul_(scale / free_keys)};
+  const at::Tensor usual = given_metric.diagonal(0, 2, 3).sum(2).sqrt();
+  const at::Tensor limit = usual.mul(kMostLengths).div(lengths.amax(2)).nan_to_num(1).clamp_max(1);
+  return {key_means, value_means, bias, harm, slope.mul_(scale / free_keys).mul_(limit.view({samples, heads, 1, 1}))};
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ AttentionResult attend(const Attention& call, const BlockTables& tables) {
     }
     launch_run({call.queries_of(run, query), call.keys_of(run, call.key), call.keys_of(run, call.value),
                 call.rows_of(run, indices), call.rows_of(run, counts), out, lse, call.block_q, call.block_kv,
-                scale == 0 ? 1.0 : std::abs(double{scale})});
+                scale == 0 ? 1.0 : std::abs(double{scale}), tables.has_lists() && !call.has_own_tables});
   }
   if (call.means && result.out.numel() > 0) merge_means(call, tables.mask(), result);
   return result;

@@ -5,31 +5,27 @@ kernel of its own registers `attend_with` bound to it.
 """
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._arguments import call_checked
 from .._registry import fake_like_first, register_step
 from . import attend as unrounded
-from .block_scaling import FP8, Format, round_to_fp8_, rounded, say_it_gains_no_speed
+from .block_scaling import FP8, Format, rounded, say_it_gains_no_speed
 from .means import GROUP, Means
+from .mix import KEY_TILE, Codes, round_operands
 from .rotation import hadamard_order, hadamard_signs
-from .tables import Blocking, BlockTables, count_blocks, pieces
+from .tables import Blocking, BlockTables
 
 PRECISIONS = ("fp8", "mix")
-KEY_TILE = 64  # in "mix", these many keys share a scale, and so do a query's weights for them
-_SCORES = 2**20  # that the simulation holds at once
 _ops = torch.ops.mindiesd_internal
 
 
 class Call(NamedTuple):
-    """What a kernel gets: centred keys, and operands that are already rotated."""
+    """A kernel gets it with centred keys, and with operands that are already rotated."""
 
     query: Tensor
     key: Tensor
@@ -67,9 +63,8 @@ def attend_8bit(
     return call_checked(_ops.attend_8bit.default, query, key, value, *tables, *stand_ins, *settings)
 
 
-def fits_mix_kernel(call: Call) -> bool:
-    is_tiled = call.block % KEY_TILE == 0 and call.query.shape[3] <= 256
-    return call.precision == "mix" and is_tiled and call.query.numel() > 0 and call.key.numel() > 0
+def takes_codes(precision: str, block: int) -> bool:
+    return precision == "mix" and block % KEY_TILE == 0
 
 
 def _formats(call: Call) -> tuple[Format, ...]:
@@ -96,43 +91,24 @@ def with_means(call: Call, out: Tensor, lse: Tensor, mask: Tensor | None = None)
     return out
 
 
-def _with_fp8_weights(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over float32 matrices, and its log-sum-exp. Each tile's largest weight is scaled to 256."""
-    missing = -len(k) % KEY_TILE
-    scores = pad(q @ k.T, (0, missing), value=-math.inf).unflatten(1, (-1, KEY_TILE))
-    largest = scores.amax(2, keepdim=True)
-    top = largest.amax(1, keepdim=True)
-    weights, shares = scores.sub_(largest).exp_().mul_(256), (largest - top).exp_() / 256
-    total = (weights.sum(2, keepdim=True) * shares).sum(1)
-    out = round_to_fp8_(weights).mul_(shares / total[:, None]).flatten(1)[:, : len(k)] @ v
-    return out, (top[:, 0] + total.log())[:, 0]
-
-
-def simulate(call: Call) -> Tensor:
-    """Rounds all that the GPU's kernel rounds. It reads the tables on the host."""
-    if not fits_mix_kernel(call):
-        return round_only_operands(call)
-    say_it_gains_no_speed()
-    (batch, heads, tokens, _), block = call.query.shape, call.block
-    mask = call.tables.mask(Blocking(call.query, call.key, (block, block)))
-    out, lse = call.query.new_zeros(call.query.shape), torch.full_like(unrounded.empty_result(call.query)[1], -math.inf)
-    key_blocks = torch.arange(call.key.shape[2], device=out.device) // block
-    for sample, head in itertools.product(range(batch), range(heads)):
-        operands = (x[sample, head * x.shape[1] // heads].float()[None, None] for x in call[:3])
-        q, k, v = (rounded(x, form)[0, 0] for x, form in zip(operands, _formats(call), strict=True))
-        most = v.nan_to_num(0).abs().amax(0)
-        for start, kept in zip(range(0, tokens, block), mask[sample, head], strict=True):
-            chosen, count = kept[key_blocks].nonzero()[:, 0], min(block, tokens - start)
-            keys, values = (x if len(chosen) == len(x) else x.index_select(0, chosen) for x in (k, v))
-            for part in pieces(count if len(chosen) else 0, count_blocks(count * len(chosen), _SCORES)):
-                rows = slice(start + part.start, start + part.stop)
-                found, lse[sample, head, rows] = _with_fp8_weights(q[rows] * call.scale, keys, values)
-                out[sample, head, rows] = found.clamp_(-most, most)
-    return with_means(call, out, lse, mask)
+def _centred(call: Call, rotate: bool) -> Call:
+    """Moving all keys alike changes no softmax. The factors are powers of two that keep float16 from overflowing."""
+    query, key, means, scale = call.query, call.key, call.means, 2 * call.scale
+    shift, slope = key.mean(2, keepdim=True).nan_to_num_(0, 0, 0).mul_(-0.5), means and means.slope
+    keys = [torch.add(shift, x, alpha=0.5) for x in ((key, means.keys) if means else (key,))]
+    if rotate:
+        order, signs = hadamard_order(key.shape[3]), hadamard_signs(key.shape[3], key.device)
+        rotation = (signs / order).to(key.dtype)
+        query, keys, scale = query @ rotation, [x @ rotation for x in keys], order * scale
+        slope = None if slope is None else signs @ slope.float()
+    return call._replace(
+        query=query, key=keys[0], means=means and means._replace(keys=keys[1], slope=slope), scale=scale
+    )
 
 
 def attend_with(
     kernel: Callable[[Call], Tensor],
+    rounding: Callable[[Tensor, Tensor], Codes] | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -147,18 +123,15 @@ def attend_with(
     precision: str,
     rotate: bool,
 ) -> Tensor:
-    # Moving all keys alike changes no softmax. The factors are powers of two that keep float16 from overflowing.
-    shift = key.mean(2, keepdim=True).nan_to_num_(0, 0, 0).mul_(-0.5)
-    keys, scale = [torch.add(shift, x, alpha=0.5) for x in (key, key_means) if x is not None], 2 * scale
-    if rotate:
-        order, signs = hadamard_order(key.shape[3]), hadamard_signs(key.shape[3], key.device)
-        rotation = (signs / order).to(key.dtype)
-        query, keys, scale = query @ rotation, [x @ rotation for x in keys], order * scale
-        slope = None if slope is None else signs @ slope.float()
-    means = None if value_means is None or bias is None else Means(keys[1], value_means, bias, slope)
-    return kernel(Call(query, keys[0], value, BlockTables(blocks, counts), means, block, scale, precision)).to(
-        key.dtype
+    """A device that has `attend_codes` gives its `rounding`. The calls that those cannot take go to its `kernel`."""
+    means = (
+        None if key_means is None or value_means is None or bias is None else Means(key_means, value_means, bias, slope)
     )
+    call = Call(query, key, value, BlockTables(blocks, counts), means, block, scale, precision)
+    if rounding and takes_codes(precision, block) and not rotate:
+        results = _ops.attend_codes(query, *rounding(key, value), blocks, counts, key.shape[2], block, scale)
+        return with_means(call, *results)
+    return kernel(_centred(call, rotate)).to(key.dtype)
 
 
 def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
@@ -174,4 +147,5 @@ def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | 
     return unrounded.gradients(arguments | {"outputs": outputs}, (grad, torch.zeros_like(outputs[1])))
 
 
-register_step("attend_8bit", functools.partial(attend_with, simulate), fake_like_first, _backward, saves_outputs=True)
+_plain = functools.partial(attend_with, round_only_operands, round_operands)
+register_step("attend_8bit", _plain, fake_like_first, _backward, saves_outputs=True)

@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch
+from .run import Run
 
-_HOPPER_LAUNCHES = (
-    "measure_jobs",
-    "order_jobs",
-    "spoil_bad_rows",
-)  # beside the attention in csrc/cuda/hopper/launch.cu
 _launches: ContextVar[list[tuple[str, int]]] = ContextVar("launches")
 
 
@@ -35,8 +31,13 @@ class Ledger(_torch.TorchDispatchMode):  # type: ignore[misc]
         kwargs, token = kwargs or {}, _launches.set(self.launches)
         try:
             if op is torch.ops.mindiesd_internal.attend_run.default:
-                self.launches += [(name, 0) for name in _HOPPER_LAUNCHES]
-                note_launch("attention", args)
+                # As csrc/cuda/hopper/launch.cu does.
+                run = Run(*args)
+                note_launch("measure_jobs", (run.indices, run.counts))
+                note_launch("order_jobs", ())
+                note_launch("attention", run)
+                if run.may_have_bad_rows:
+                    note_launch("spoil_bad_rows", (run.indices, run.counts))
                 return ""
             with self:
                 if op.namespace == "mindiesd_internal":

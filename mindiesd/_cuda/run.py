@@ -18,6 +18,7 @@ class Run(NamedTuple):
     block_q: int
     block_kv: int
     scale: float
+    may_have_bad_rows: bool = True  # false for the tables that we made ourselves
 
 
 class BackwardRun(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._attention import reorder as plain_order
 from .._attention.means import Means, empty_pools
 from .._attention.tables import Blocking, BlockTables, count_blocks, pieces
 from .._torch import without_autocast
@@ -21,35 +20,11 @@ _MOST_CHANNELS = 128  # some kernels hold a square of the head size on the chip
 _library = torch.library.Library("mindiesd_internal", "IMPL")
 
 
-def reorder(x: Tensor, source: Tensor, destination: Tensor, tokens_first: bool) -> Tensor:
-    from .kernels.steps import gather_tokens
-
-    out = plain_order.empty_reordered(x, tokens_first)
-    gather_tokens(x, source, out, block=128)
-    return out
-
-
-def reorder_and_pool(x: Tensor, source: Tensor, destination: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    from .kernels.steps import gather_tokens
-
-    out, means = plain_order.empty_pooled(x, source, destination, block)
-    gather_tokens(x, source, out, block, means)
-    return out, means
-
-
-def reorder_and_measure(x: Tensor, source: Tensor, destination: Tensor, block: int) -> tuple[Tensor, ...]:
-    from .kernels.steps import gather_tokens
-
-    out, means, lengths = plain_order.empty_measured(x, source, destination, block)
-    gather_tokens(x, source, out, block, means, lengths)
-    return out, means, lengths
-
-
 def best_blocks(
     q_means: Tensor, k_means: Tensor, q_protected: Tensor, k_protected: Tensor, scale: float, keep: int
 ) -> list[Tensor]:
     """The scores take four bytes a pair, as the lists do, so a third of them exists at a time."""
-    from .kernels.steps import select_best
+    from .kernels.selection import select_best
 
     lists, (batch, _, q_blocks, _) = plain_selection.empty_lists(q_means, k_means), q_means.shape
     count = min(3, count_blocks(lists[0].numel(), _PAIRS_PER_PIECE))
@@ -98,22 +73,20 @@ def _kernel(module: str, name: str, plain: Callable[..., Any] | None = None) -> 
 
 
 STEPS: dict[str, Callable[..., Any]] = {
-    **{
-        step.__name__: step
-        for step in (reorder, reorder_and_pool, reorder_and_measure, best_blocks, pool_groups, means_backward)
-    },
+    **{step.__name__: step for step in (best_blocks, pool_groups, means_backward)},
     **{
         name: _kernel(module, name, plain)
         for module, name, plain in (
-            ("steps", "complete_order", None),
-            ("steps", "list_blocks", None),
+            ("reorder", "reorder", None),
+            ("reorder", "reorder_operands", None),
+            ("selection", "list_blocks", None),
+            ("means", "merge_and_undo", None),
             ("means", "merge_means", None),
             ("features", "score_metric", score_metric),
             ("features", "token_features", token_features),
             ("clusters", "cluster_tokens", None),
             ("summaries", "summarise_groups", summarise_groups),
             ("summaries", "summaries_backward", summaries_backward),
-            ("summaries", "limit_slope", None),
             ("harm", "block_harm", None),
             ("harm", "harmful_blocks", None),
         )

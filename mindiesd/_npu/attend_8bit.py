@@ -43,7 +43,7 @@ def _kernel(call: Call) -> Tensor:
 
 
 def attend_8bit(*arguments: Any) -> Tensor:
-    return attend_with(_kernel, *arguments)
+    return attend_with(_kernel, None, *arguments)
 
 
 serve_on_npu(attend_8bit)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .._attention import means as plain_means
+from .._attention import reorder as plain_order
 from .._attention.dense.sdpa import with_equal_heads
 from .._attention.means import Means, group_sizes, sums_of
-from .._attention.reorder import reorder
 from .._attention.tables import count_blocks, pieces
 from .._torch import without_autocast
 from . import flash
@@ -31,9 +31,8 @@ def _means_of(x: Tensor, size: int) -> Tensor:
     return torch.cat([means, x[:, :, count * size :].mean(2, keepdim=True)], 2) if x.shape[2] % size else means
 
 
-def reorder_and_pool(x: Tensor, source: Tensor, destination: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    ordered = reorder(x, source, destination, False)
-    return ordered, _means_of(ordered, block).float().contiguous()
+def reorder_operands(*arguments: Any) -> list[Tensor]:
+    return plain_order.reorder_operands(*arguments, means_of=_means_of)  # type: ignore[misc]
 
 
 def pool_groups(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -129,5 +128,5 @@ def serve_on_npu(step: Callable[..., Any]) -> None:
     _library.impl(step.__name__, in_its_own_dtypes, "PrivateUse1")
 
 
-for _step in (reorder_and_pool, pool_groups, merge_means):
+for _step in (reorder_operands, pool_groups, merge_means):
     serve_on_npu(_step)

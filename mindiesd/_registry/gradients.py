@@ -60,7 +60,7 @@ def _function(name: str, op: Any, backward: Backward, saves_outputs: bool) -> An
         ctx.is_transformed = transforms_are_active()
         # Zeros for an unused output would carry its NaNs into the gradients.
         ctx.set_materialize_grads(not isinstance(backward, _Recomputation))
-        return result
+        return tuple(result) if isinstance(result, list) else result
 
     def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors

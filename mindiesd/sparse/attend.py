@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._attention.attend import attend
 from .._attention.attend_8bit import attend_8bit
-from .._attention.tables import BlockTables
+from .._attention.means import GROUP
+from .._attention.tables import Blocking, BlockTables
 from ..utils import ParametersInvalid
-from .method import Method, Order, Problem, Selection
+from .method import Method, Order, Problem, Selection, takes_shortcuts
 
 # Ten times the tokens of Wan at 720p, with its 40 heads, make about 2^30 pairs of blocks.
 MAX_BLOCKS, MAX_PAIRS, MAX_ELEMENTS = 2**20, 2**32, 2**34 - 1
 MAX_HEAD_SIZE = 256
+_ops = torch.ops.mindiesd_internal
 
 
 class SparseResult(NamedTuple):
@@ -65,14 +68,24 @@ def attend_sparsely(
     tokens_first: bool = False,
 ) -> SparseResult:
     """With `tokens_first`, the result is a view of a contiguous BSND tensor."""
-    order, (q, k, v, tables, means) = select_blocks(q, k, v, method, problem, order)
+    order, (q, k, v, tables, means, codes) = select_blocks(q, k, v, method, problem, order)
     block, scale, precision = problem.queries.block, problem.scale, problem.precision
-    if precision == "bf16":
-        out, _ = attend(q, k, v, tables, means=means, block=block, scale=scale)
+    mask = None  # is set if the means come in a step of their own, whose store undoes the order
+    if means is not None and (codes is not None or (precision == "bf16" and takes_shortcuts(q, k, v))):
+        mask = tables.mask(Blocking(q, k, (block, block)))
+    if codes is not None:
+        k = v = q  # frees the unrounded copies
+        out, lse = _ops.attend_codes(q, *codes, *tables, problem.keys.tokens, block, scale)
+    elif precision == "bf16":
+        own = means if mask is None else None
+        out, lse = attend(q, k, v, tables, means=own, block=block, scale=scale, wants_lse=mask is not None)
     else:
         rotate = precision == "fp8"
         out = attend_8bit(q, k, v, tables, means=means, block=block, scale=scale, precision=precision, rotate=rotate)
-    del q, k, v, means  # before the result is copied
-    if tokens_first or method.moves_tokens:
+    del k, v, codes  # before the result is copied
+    if means is not None and mask is not None:
+        out = _ops.merge_and_undo(out, lse, order.queries.source, tokens_first, q, mask, *means, block, GROUP, scale)
+    elif tokens_first or method.moves_tokens:
+        del q, means
         out = order.queries.undo(out, tokens_first)
     return SparseResult(out, tables, order)

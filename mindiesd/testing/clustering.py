@@ -71,7 +71,7 @@ def groups_of(tokens: int, block: int, group: int) -> list[Tensor]:
 
 
 def summarise_groups(
-    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
+    key: Tensor, value: Tensor, metric: Tensor, lengths: Tensor, free_keys: int, block: int, group: int, scale: float
 ) -> tuple[Tensor, ...]:
     (batch, heads, tokens, _), results = key.shape, []
     for sample, head in itertools.product(range(batch), range(heads)):
@@ -83,7 +83,8 @@ def summarise_groups(
             harm = variance**1.25 * ((v - v.mean(0))[free].square().sum() / len(members)).sqrt()
             rows.append((k.mean(0), v.mean(0), math.log(len(members)) + 3 * (root - 1), harm.detach()))
             slope = slope + (k - k.mean(0))[free].T @ (v - v.mean(0))[free] * scale / (root * free_keys)
-        results.append((*map(torch.stack, zip(*rows, strict=True)), slope))
+        limit = (8 * metric[sample, head].trace().sqrt() / lengths[sample, head].max()).clamp(max=1).detach()
+        results.append((*map(torch.stack, zip(*rows, strict=True)), slope * limit))
     return tuple(torch.stack(each).unflatten(0, (batch, heads)) for each in zip(*results, strict=True))
 
 
@@ -92,11 +93,6 @@ def _summaries_backward(key: Tensor, value: Tensor, metric: Tensor, **a: Any) ->
     upstream = [a.pop(f"grad_{name}") for name in ("key_means", "value_means", "bias", "slope")]
     results = summarise_groups(leaves[0], leaves[1], leaves[2], **a)
     return torch.autograd.grad((*results[:3], results[4]), leaves, upstream)
-
-
-def _limit_slope(slope: Tensor, lengths: Tensor, metric: Tensor) -> Tensor:
-    usual = torch.einsum("bhii->bh", metric.detach()).sqrt()
-    return slope * (8 * usual / lengths.detach().amax(2)).clamp(max=1)[..., None, None]
 
 
 def _block_harm(query_means: Tensor, key_means: Tensor, bias: Tensor, harm: Tensor, **a: Any) -> Tensor:
@@ -113,9 +109,17 @@ def _harmful_blocks(harm: Tensor, keep: int, rows: int, columns: int) -> Tensor:
     return torch.nn.functional.pad(kept, (0, columns - harm.shape[3], 0, rows - harm.shape[2]), value=True)
 
 
-def _feature_sample(draw: Draw) -> Arguments:
-    root, (x, query) = draw(2, 2, 6, 20, dtype=torch.float32), draw(2, 2, 90, 2, 6).transpose(2, 3)
-    return {"x": x + 1, "query": query * 5, "members": torch.arange(7, 90), "metric": root @ root.mT}
+def _metric_sample(draw: Draw, size: int = 8) -> Arguments:
+    """Some tokens are outliers. A call that keeps its order lists no members."""
+    x = (draw(2, 32 // min(size, 32), 1100, size) + 1) * (1 + 99 * (torch.arange(1100) % 500 == 20))[:, None]
+    return {"x": x, "members": torch.arange(9, 1100) if size == 8 else None, "count": 1091, "mean_weight": 0.4}
+
+
+def _feature_sample(draw: Draw, size: int = 6) -> Arguments:
+    """Each side spans six directions. Channels repeat them, because rounding would add more to any other mixture."""
+    root, (x, query) = draw(2, 2, size, 20, dtype=torch.float32), draw(2, 2, 90, 2, 6).transpose(2, 3)
+    x, query = (own[..., torch.arange(size) % 6] for own in (x + 1, query * 5))
+    return {"x": x, "query": query, "members": torch.arange(7, 90), "metric": root @ root.mT}
 
 
 def _cluster_sample(draw: Draw) -> Arguments:
@@ -130,6 +134,7 @@ def _cluster_sample(draw: Draw) -> Arguments:
 def _summary_sample(draw: Draw, size: int = 20, group: int = 16) -> Arguments:
     root = draw(2, 2, size, size, dtype=torch.float32)
     operands = {"key": draw(2, 2, 110, size), "value": draw(2, 2, 110, size), "metric": root @ root.mT / size}
+    operands["lengths"] = (draw(2, 2, 50).abs() * torch.tensor([[1], [90]], dtype=draw.dtype))[..., :40]
     return operands | {"free_keys": 100, "block": 40, "group": group, "scale": -0.3}
 
 
@@ -140,12 +145,6 @@ def _summary_gradients(draw: Draw, size: int = 20, group: int = 16) -> Arguments
     return _summary_sample(draw, size, group) | grads
 
 
-def _slope_sample(draw: Draw) -> Arguments:
-    slope, root = draw(2, 2, 2, 6, 6, dtype=torch.float32)
-    lengths = (draw(2, 2, 50).abs() * torch.tensor([[1], [90]], dtype=draw.dtype))[..., :40]
-    return {"slope": slope, "lengths": lengths, "metric": root @ root.mT}
-
-
 def _harm_sample(draw: Draw, size: int = 20) -> Arguments:
     bias, harm = draw(2, 2, 2, 17, dtype=torch.float32)
     groups = {"key_means": draw(2, 2, 17, size), "bias": bias, "harm": harm.square()}
@@ -153,22 +152,13 @@ def _harm_sample(draw: Draw, size: int = 20) -> Arguments:
     return {"query_means": draw(2, 4, 7, size, dtype=torch.float32)} | groups | sizes
 
 
-# For `mindiesd check`, because a GPU's kernels are compiled for each size.
-AT_A_MODELS_SIZE = {
-    "summarise_groups": lambda draw: _summary_sample(draw, 128, 32),
-    "summaries_backward": lambda draw: _summary_gradients(draw, 128, 32),
-    "block_harm": lambda draw: _harm_sample(draw, 128),
-}
 CLUSTERING = (
     Step(
         "score_metric",
-        lambda d: {
-            "x": (d(2, 4, 1100, 8) + 1) * (1 + 99 * (torch.arange(1100) % 500 == 20))[:, None],
-            "members": torch.arange(9, 1100),
-            "mean_weight": 0.4,
-        },
-        score_metric,
+        _metric_sample,
+        lambda x, members, count, **a: score_metric(x, torch.arange(count) if members is None else members, **a),
         is_differentiable=True,
+        at_a_models_size=lambda d: _metric_sample(d, 128),
     ),
     Step(
         "token_features",
@@ -176,12 +166,29 @@ CLUSTERING = (
         cosines,
         read=lambda found, _: found.float() @ found.float().mT,
         coarsest=torch.bfloat16,  # the Newton-Schulz steps stop at about its precision
+        at_a_models_size=lambda d: _feature_sample(d, 128),
     ),
     Step("cluster_tokens", _cluster_sample, cluster_tokens),
-    Step("summarise_groups", _summary_sample, summarise_groups, is_differentiable=True),
-    Step("summaries_backward", _summary_gradients, _summaries_backward),
-    Step("limit_slope", _slope_sample, _limit_slope, is_differentiable=True),
-    Step("block_harm", _harm_sample, _block_harm, read=lambda found, _: found.clamp(max=10)),
+    Step(
+        "summarise_groups",
+        _summary_sample,
+        summarise_groups,
+        is_differentiable=True,
+        at_a_models_size=lambda d: _summary_sample(d, 128, 32),
+    ),
+    Step(
+        "summaries_backward",
+        _summary_gradients,
+        _summaries_backward,
+        at_a_models_size=lambda d: _summary_gradients(d, 128, 32),
+    ),
+    Step(
+        "block_harm",
+        _harm_sample,
+        _block_harm,
+        read=lambda found, _: found.clamp(max=10),
+        at_a_models_size=lambda d: _harm_sample(d, 128),
+    ),
     Step(
         "harmful_blocks",
         lambda d: {"harm": d(2, 3, 4, 5, dtype=torch.float32).round(), "keep": 23, "rows": 5, "columns": 7},

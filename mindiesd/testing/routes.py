@@ -19,7 +19,6 @@ from .._attention.tables import BlockTables
 from .._cuda import steps as cuda_steps
 from . import attention, laser, rotary
 from .attention_case import AttentionCase
-from .clustering import AT_A_MODELS_SIZE
 from .quantized_linear import QUANTIZED_LINEAR
 from .record import COMPOSED, Arguments, Draw, Record, Sample, find_operator, sample
 from .steps import STEPS, in_float64
@@ -148,18 +147,24 @@ def _mix_sample(draw: Draw) -> Arguments:
     return {"query": query, "key": key[None], "value": value, "mask": mask}
 
 
-def _mix(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
-    """Float16 at best, since tensor cores sum FP8 products in fewer bits than float32 has."""
-    out = attend_8bit(query, key, value, BlockTables(mask), block=128, scale=math.log(2), precision="mix", rotate=False)
-    return out.half()
+def _mix(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """With the rounding in its own pass, and in the one that reorders.
+
+    Float16 at best, since tensor cores sum FP8 products in fewer bits than float32 has.
+    """
+    ops, scale = torch.ops.mindiesd_internal, math.log(2)
+    out = attend_8bit(query, key, value, BlockTables(mask), block=128, scale=scale, precision="mix", rotate=False)
+    sources = (torch.arange(x.shape[2], dtype=torch.int32, device=x.device).flip(0) for x in (query, key))
+    q, _, _, _, _, *codes = ops.reorder_operands(*(x.flip(2) for x in (query, key, value)), *sources, 32, None, True)
+    return out.half(), ops.attend_codes(q, *codes, mask, None, key.shape[2], 128, scale)[0].half()
 
 
-def _exact_mix(a: Arguments, dtype: torch.dtype) -> tuple[Tensor]:
+def _exact_mix(a: Arguments, dtype: torch.dtype) -> tuple[Tensor, ...]:
     k, v = (a[name].double().repeat_interleave(2, 1) for name in ("key", "value"))
     kept = a["mask"].repeat_interleave(128, 2).repeat_interleave(128, 3)[:, :, :150, :300]
     weights = (a["query"].double() @ k.mT).exp2() * kept
     out = weights / weights.sum(3, keepdim=True) @ v
-    return (out if dtype == torch.float64 else out.to(dtype).half(),)
+    return (out if dtype == torch.float64 else out.to(dtype).half(),) * 2
 
 
 def _gradient_sample(case: AttentionCase, flag: int, draw: Draw) -> Arguments:
@@ -200,7 +205,7 @@ _FUSED = {step.name: step for step in STEPS if step.name in cuda_steps.STEPS and
 
 
 def _step_sample(name: str, draw: Draw) -> Arguments:
-    return {"like": draw(1), "name": name} | AT_A_MODELS_SIZE.get(name, _FUSED[name].make)(draw)
+    return {"like": draw(1), "name": name} | (_FUSED[name].at_a_models_size or _FUSED[name].make)(draw)
 
 
 def _run_step(like: Tensor, name: str, **arguments: Any) -> list[Tensor]:

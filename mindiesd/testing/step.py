@@ -17,3 +17,4 @@ class Step(NamedTuple):
     read: Callable[[Any, Arguments], Any] = lambda results, arguments: results  # for results of no fixed form
     coarsest: torch.dtype | None = None  # a dtype that the results pass through, whatever the arguments have
     needs_fp8: bool = False  # which of the NPUs only the 950 has
+    at_a_models_size: Callable[[Draw], Arguments] | None = None  # for `check`: kernels are compiled for each size

@@ -23,13 +23,13 @@ def _mask(draw: Draw) -> Tensor:
     return (draw(2, 4, 3, 3) > 0.5) | torch.eye(3, dtype=torch.bool)
 
 
-def _means(draw: Draw) -> Arguments:
-    keys, values = draw(2, 2, 2, 10, 16)
+def _means(draw: Draw, size: int = 16) -> Arguments:
+    keys, values = draw(2, 2, 2, 10, size)
     return {
         "key_means": keys,
         "value_means": values,
         "bias": draw(2, 2, 10, dtype=torch.float32),
-        "slope": draw(2, 2, 16, 16) / 8,
+        "slope": draw(2, 2, size, size) / 8,
     }
 
 
@@ -99,10 +99,10 @@ def _means_backward(grad_out: Tensor, grad_lse: Tensor, out: Tensor, lse: Tensor
     return torch.autograd.grad(results, leaves, (grad_out, grad_lse))
 
 
-def _merge_sample(draw: Draw) -> Arguments:
-    results = {"out": draw(2, 4, _TOKENS, 16), "lse": draw(2, 4, _TOKENS, dtype=torch.float32)}
+def _merge_sample(draw: Draw, size: int = 16) -> Arguments:
+    results = {"out": draw(2, 4, _TOKENS, size), "lse": draw(2, 4, _TOKENS, dtype=torch.float32)}
     settings = {"block": _BLOCK, "group": _GROUP, "scale": _SCALE}
-    return results | {"query": draw(2, 4, _TOKENS, 16), "mask": _mask(draw)} | _means(draw) | settings
+    return results | {"query": draw(2, 4, _TOKENS, size), "mask": _mask(draw)} | _means(draw, size) | settings
 
 
 def _merge_means(out: Tensor, lse: Tensor, query: Tensor, mask: Tensor, **a: Any) -> tuple[Tensor, Tensor]:
@@ -122,20 +122,30 @@ def _pool_groups(key: Tensor, value: Tensor, block: int, group: int) -> tuple[Te
     return _pooled(key, group), _pooled(value, group), _pooled(distances.square().sum(3), block).detach()
 
 
-def _order_sample(draw: Draw, *heads: int) -> Arguments:
-    source = draw(*heads, _TOKENS, dtype=torch.float32).argsort()
-    return {"x": draw(2, _TOKENS, 2, 16).transpose(1, 2), "source": source, "destination": source.argsort()}
+def _source(draw: Draw, *shape: int) -> Tensor:
+    return draw(*shape, dtype=torch.float32).argsort().int()
 
 
-def _reorder(x: Tensor, source: Tensor, **_: Any) -> Tensor:
-    return x.gather(2, source[..., None].expand(x.shape))
+def _ordered(x: Tensor, source: Tensor) -> Tensor:
+    return x.gather(2, source.long()[..., None].expand(x.shape))
+
+
+def _unordered_sample(draw: Draw, size: int = 16) -> Arguments:
+    query, (key, value) = draw(2, 70, 4, size).transpose(1, 2), draw(2, 2, 2, 150, size)
+    settings = {"q_block": _GROUP, "k_block": None, "rounds": False}
+    sources = {"q_source": _source(draw, 2, 4, 70), "k_source": _source(draw, 150)}
+    return {"query": query, "key": key, "value": value} | sources | settings
+
+
+def _reorder_operands(query: Tensor, key: Tensor, value: Tensor, **a: Any) -> tuple[Tensor, ...]:
+    q, k, v = map(_ordered, (query, key, value), (a["q_source"], a["k_source"], a["k_source"]))
+    return q, k, v, _pooled(q, a["q_block"]), _pooled(k, a["k_block"]) if a["k_block"] else q.norm(dim=3)
 
 
 def _window_order(**_: Any) -> tuple[Tensor, Tensor]:
     """Two frames of 8 by 16, after three tokens of text."""
     video = [3 + 128 * f + 16 * y + 8 * w + x for f in range(2) for w in range(2) for y in range(8) for x in range(8)]
-    source = torch.tensor([*video, 0, 1, 2])
-    return torch.stack([source, source.argsort()]), torch.tensor([True, False, True])
+    return torch.tensor([*video, 0, 1, 2]), torch.tensor([True, False, True])
 
 
 def _best_blocks_sample(draw: Draw) -> Arguments:
@@ -219,23 +229,24 @@ STEPS = (
     Step(
         "window_order", lambda d: _WINDOWS | {"protect_first_frame": True, "device": torch.device("cpu")}, _window_order
     ),
-    Step("reorder", lambda d: _order_sample(d, 2, 2) | {"tokens_first": True}, _reorder, is_differentiable=True),
     Step(
-        "reorder_and_pool",
-        lambda d: _order_sample(d) | {"block": _BLOCK},
-        lambda **a: (_reorder(**a), _pooled(_reorder(**a), _BLOCK).detach()),
+        "reorder",
+        lambda d: {"x": d(2, 2, _TOKENS, 16), "source": _source(d, 2, 2, _TOKENS), "undo": True, "tokens_first": True},
+        lambda x, source, **_: _ordered(x, source.argsort()),
         is_differentiable=True,
     ),
     Step(
-        "reorder_and_measure",
-        lambda d: _order_sample(d, 2, 2) | {"block": _GROUP},
-        lambda **a: (x := _reorder(**a), _pooled(x.detach(), _GROUP), x.detach().norm(dim=3)),
+        "reorder_operands",
+        _unordered_sample,
+        _reorder_operands,
         is_differentiable=True,
+        at_a_models_size=lambda d: _unordered_sample(d, 128),
     ),
     Step(
-        "complete_order",
-        lambda d: {"first": d(2, 2, 1100, dtype=torch.float32).argsort() + 3, "rest": torch.arange(3)},
-        lambda first, rest: (source := torch.cat([first, rest.expand(2, 2, -1)], 2), source.argsort()),
+        "merge_and_undo",
+        lambda d: _merge_sample(d) | {"source": _source(d, 2, 4, _TOKENS), "tokens_first": True},
+        lambda source, **a: _ordered(_merge_means(**a)[0], source.argsort()),
+        at_a_models_size=lambda d: _merge_sample(d, 128) | {"source": _source(d, _TOKENS), "tokens_first": False},
     ),
     Step("best_blocks", _best_blocks_sample, _best_blocks, read=_as_mask),
     *CLUSTERING,
@@ -272,6 +283,7 @@ STEPS = (
 
 # C++ and Python call each other and a device's kernels through these. The other operators' records reach them.
 LAUNCHES = (
+    "attend_codes",
     "attend_run",
     "attend_run_hopper",
     "attend_backward_cann",

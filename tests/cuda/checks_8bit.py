@@ -21,6 +21,8 @@ ATTENTION = {
     "huge_scores": (torch.float32, 8, 192, 1e9, False),
     "zero_scale": (torch.float16, 8, 128, 0.0, False),
 }
+# The dtype, head size, and keys in a pooled block.
+REORDERING = [(torch.bfloat16, 40, None), (torch.float16, 16, 192)]
 INT8_LAYERS = [(torch.bfloat16, 131, 72, 259, True), (torch.float32, 5, 1100, 3, False)]
 
 
@@ -43,6 +45,22 @@ def check_attention(name, device):
     has_fp8 = (support.capability(torch.device(device)) or 0) >= 89
     error = (found - plain).nan_to_num().norm() / plain.nan_to_num().norm()
     assert error < (0.002 if has_fp8 else 0.04)
+
+
+def check_rounding_while_reordering(dtype, size, k_block, device):
+    draw = Draw(dtype)
+    half = (8 * draw(2, 2, 105, size)).round() / 8  # in opposite pairs, so that the mean is exact in any order
+    q, k, v = draw(2, 40, 4, size).transpose(1, 2), 2 + torch.cat([half, -half], 2), draw(2, 2, 210, size) ** 3
+    v[0, 0, 3, 2], v[1, 1, :, 5] = math.inf, 0
+    sources = {"q_source": draw(40).float().argsort().int(), "k_source": draw(2, 2, 210).float().argsort().int()}
+    arguments = {"query": q, "key": k, "value": v, **sources, "q_block": 32, "k_block": k_block, "rounds": True}
+    found = as_on_cuda("mindiesd_internal::reorder_operands")(**to_device(arguments, device))
+    for ours, plain in zip(found, find_operator("mindiesd_internal::reorder_operands")(**arguments), strict=True):
+        if plain.dtype == torch.float8_e4m3fn:  # Ampere rounds less
+            step = 0 if ours.dtype == plain.dtype else 1 / 15
+            torch.testing.assert_close(ours.cpu().float(), plain.float(), rtol=step, atol=step / 50, equal_nan=True)
+        else:
+            torch.testing.assert_close(ours.cpu(), plain)
 
 
 def check_the_end_of_float16(device):

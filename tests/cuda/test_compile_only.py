@@ -32,7 +32,10 @@ USUAL = [
     ("gfx942", "clustering", FP16, 128),
     ("sm_120", "means", BF16, 128),
     ("sm_86", "gradients_of_means", BF16, 128),
-    *(("sm_90", workload, BF16, 128) for workload in ("selection", "clustering", "summaries", "gradients_of_means")),
+    *(
+        ("sm_90", workload, BF16, 128)
+        for workload in ("means", "selection", "clustering", "summaries", "gradients_of_means")
+    ),
     ("sm_90", "layers", BF16, 128),
 ]
 OTHERS = [("sm_86", "attention", FP32, 256, 128), ("sm_86", "summaries", BF16, 128, 128)]
@@ -122,7 +125,7 @@ def test_no_length_compiles_a_kernel_again(monkeypatch):
 
 def test_bench_counts_what_the_docs_say():
     printed = CliRunner().invoke(app, ["bench", "--launches"]).stdout
-    assert printed.count("launches") == 6
+    assert printed.count("launches") == 8
     assert printed in (ROOT / "docs/performance.md").read_text()
 
 

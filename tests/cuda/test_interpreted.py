@@ -3,15 +3,18 @@
 import itertools
 import os
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mindiesd import OnlineQuantConfig, quantize, sparse_attention
 from mindiesd._cuda import steps as cuda_steps
 from mindiesd.testing import FUSED_LAYERS, clustering
 from mindiesd.testing.accuracy import judge
 from mindiesd.testing.attention import BLOCK_SPARSE, RAINFUSION
+from mindiesd.testing.quantized_linear import as_cublas_tiles
 from mindiesd.testing.record import Draw
 from mindiesd.testing.routes import ROUTES
 from mindiesd.testing.steps import STEPS
@@ -47,6 +50,26 @@ if EXHAUSTIVE:
     GRADIENTS = list(itertools.product(gradient_checks.GRADIENT_CASES, DTYPES))
 
 
+def write_into(state, other, call):
+    call()
+    for name, entry in other.state_dict().items():
+        state[name].data.copy_(entry)
+
+
+def assign_and_write(model, other, call):
+    model.load_state_dict(state := {name: x.clone() for name, x in model.state_dict().items()}, assign=True)
+    write_into(state, other, call)
+
+
+CHANGES = {
+    "in_place": lambda model, *_: model[0].weight.data[:3].mul_(8),
+    "loaded": lambda model, other, _: model.load_state_dict(other.state_dict()),
+    "scales": lambda model, *_: model[0].weight.scale.add_(1),
+    "state_dict": lambda model, *rest: write_into(model.state_dict(), *rest),
+    "assigned": assign_and_write,
+}
+
+
 class AsOnCuda(TorchDispatchMode):
     """Sends the steps whose names end in a certain way to their CUDA forms."""
 
@@ -63,7 +86,8 @@ class AsOnCuda(TorchDispatchMode):
 
 
 @pytest.fixture
-def cuda_path():
+def cuda_path(monkeypatch):
+    monkeypatch.setattr("mindiesd.sparse.method.has_fused_steps", lambda x: True)
     with AsOnCuda():
         yield
 
@@ -99,7 +123,7 @@ class TestInterpreted:
         harm, operator = Draw(torch.float32)(1, 2, 41, 53).round(), torch.ops.mindiesd_internal.harmful_blocks
         assert torch.equal(cuda_steps.STEPS["harmful_blocks"](harm, 2500, 41, 53), operator(harm, 2500, 41, 53))
 
-    @pytest.mark.parametrize("name", clustering.AT_A_MODELS_SIZE)
+    @pytest.mark.parametrize("name", [step.name for step in STEPS if step.at_a_models_size])
     def test_the_check_of_fused_steps(self, name):
         (route,) = (route for route in ROUTES if route.name == "fused_steps")
 
@@ -126,7 +150,7 @@ class TestInterpreted:
 
     @pytest.mark.parametrize(("limit", "value"), [("_PAIRS_PER_PIECE", 1), ("_MAX_KEY_BLOCKS", 4)])
     def test_large_selections(self, limit, value, monkeypatch):
-        monkeypatch.setattr(f"mindiesd._cuda.{'steps' if value == 1 else 'kernels.steps'}.{limit}", value)
+        monkeypatch.setattr(f"mindiesd._cuda.{'steps' if value == 1 else 'kernels.selection'}.{limit}", value)
         self.test_step(next(step for step in STEPS if step.name == "best_blocks"))
 
     @pytest.mark.parametrize(
@@ -153,6 +177,19 @@ class Test8Bit:
         (route,) = (route for route in ROUTES if route.name == "mix_attention")
         judge(route, route.samples[0].make(torch.float32), "cpu", route.wrapper).check()
 
+    @pytest.mark.parametrize("case", checks_8bit.REORDERING, ids=str)
+    def test_rounding_while_reordering(self, case):
+        checks_8bit.check_rounding_while_reordering(*case, "cpu")
+
+    def test_a_clustered_call(self, monkeypatch):
+        q, k, v = Draw(torch.float16)(3, 1, 200, 1, 24)
+        options = {"sparse_type": "clustered", "sparsity": 0.6, "block_size": 64, "precision": "mix"}
+        call = partial(sparse_attention, q, k + 3, v, input_layout="BSND", **options)
+        plain = call().float()
+        monkeypatch.setattr("mindiesd.sparse.method.has_fused_steps", lambda x: True)
+        with AsOnCuda(("reorder_operands", "attend_codes", "merge_and_undo")):
+            assert (call() - plain).norm() < 0.003 * plain.norm()
+
     def test_the_end_of_float16(self, cuda_path):
         checks_8bit.check_the_end_of_float16("cpu")
 
@@ -167,6 +204,35 @@ class Test8Bit:
 
     def test_mxfp8_rounding(self):
         checks_8bit.check_mxfp8_rounding("cpu")
+
+    @pytest.mark.parametrize("change", CHANGES)
+    def test_mxfp8_tiles_a_weights_scales_once_and_sees_them_change(self, change, monkeypatch):
+        given = []
+
+        def multiply(x, weight, _, weight_tiles, **options):
+            given.append(weight_tiles.view(torch.uint8))
+            return torch.zeros(len(x), weight.shape[1], dtype=options["out_dtype"])
+
+        torch.manual_seed(0)
+        model, other = (torch.nn.Sequential(torch.nn.Linear(128, 16)) for _ in range(2))
+        other[0].weight.data *= 8
+        for each in (model, other):
+            quantize(each, online_config=OnlineQuantConfig(quant_type="W8A8_MXFP8"))
+        monkeypatch.setattr("mindiesd._cuda.support.architecture", lambda device: "sm_100")
+        monkeypatch.setattr("mindiesd._cuda.linear.scaled_mm", multiply)
+
+        def call():
+            with AsOnCuda():
+                model(torch.ones(3, 128))
+            assert torch.equal(given[-1], as_cublas_tiles(model[0].weight.scale))
+
+        call()
+        call()
+        assert given[0].data_ptr() == given[1].data_ptr()
+        with torch.no_grad():
+            CHANGES[change](model, other, call)
+        call()
+        assert not torch.equal(given[-1], given[0])
 
 
 @pytest.mark.interpreted

@@ -157,6 +157,11 @@ def test_attention_in_8_bits(name):
     checks_8bit.check_attention(name, "cuda")
 
 
+@pytest.mark.parametrize("case", [*checks_8bit.REORDERING, (torch.bfloat16, 128, 128)], ids=str)
+def test_rounding_while_reordering(case):
+    checks_8bit.check_rounding_while_reordering(*case, "cuda")
+
+
 @pytest.mark.parametrize("case", [*checks_8bit.INT8_LAYERS, (torch.bfloat16, 1300, 512, 768, True)], ids=str)
 def test_int8_layer(case):
     checks_8bit.check_int8_layer(*case, "cuda")

@@ -3,8 +3,10 @@
 import torch
 
 from mindiesd._cuda import backward, linear, steps, support
+from mindiesd._cuda.attend_8bit import attend_codes
 from mindiesd._cuda.kernels.attention import attend_run
 from mindiesd._cuda.kernels.linear import round_to_mxfp8
+from mindiesd._cuda.kernels.reorder import round_operands
 from mindiesd._cuda.run import Run
 from mindiesd.testing.record import find_operator
 
@@ -36,12 +38,9 @@ def attention(dtype, size, block):
 
 def attention_8bit(dtype, size, block):
     x, _, *tables = _operands(dtype, size, block)
-    as_on_cuda("mindiesd_internal::attend_8bit")(
-        **dict.fromkeys(("query", "key", "value"), x),
-        **dict(zip(("blocks", "counts"), tables, strict=True)),
-        **dict.fromkeys(("key_means", "value_means", "bias", "slope")),
-        **{"block": block + -block % 64, "scale": 0.1, "precision": "mix", "rotate": False},
-    )
+    order, block = torch.arange(TOKENS).int(), block + -block % 64
+    steps.STEPS["reorder_operands"](x, x, x, order, order, GROUP, None, True)
+    attend_codes(x, *round_operands(x, x), *tables, TOKENS, block, 0.1)
 
 
 def linear_8bit(dtype, size, block):
@@ -59,7 +58,9 @@ def gradients(dtype, size, block, device="cpu"):
 def means(dtype, size, block):
     x, lse, indices, _ = _operands(dtype, size, block)
     steps.pool_groups(x, x, block, GROUP)
-    steps.STEPS["merge_means"](x, lse, x, indices.transpose(0, 1)[None].bool(), *_means(x, block), block, GROUP, 0.1)
+    kept, (*others, slope) = indices.transpose(0, 1)[None].bool(), _means(x, block)
+    steps.STEPS["merge_means"](x, lse, x, kept, *others, slope, block, GROUP, 0.1)
+    steps.STEPS["merge_and_undo"](x, lse, lse.int(), True, x, kept, *others, slope.float(), block, GROUP, 0.1)
 
 
 def gradients_of_means(dtype, size, block, device="cpu"):
@@ -69,8 +70,9 @@ def gradients_of_means(dtype, size, block, device="cpu"):
 
 
 def selection(dtype, size, block):
-    x, order = _operands(dtype, size, block)[0], torch.arange(TOKENS)
-    _, pooled = steps.reorder_and_pool(x, order, order, block)
+    x, order = _operands(dtype, size, block)[0], torch.arange(TOKENS).int()
+    steps.STEPS["reorder"](x, order, True, True)
+    pooled = steps.STEPS["reorder_operands"](x, x, x, order, order, block, block, False)[3]
     protected = torch.zeros(pooled.shape[2], dtype=torch.bool)
     steps.best_blocks(pooled, pooled, protected, protected, 1.0, 1)
 
@@ -79,15 +81,15 @@ def clustering(dtype, size, block):
     x, metric, order = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size), torch.arange(TOKENS)
     steps.STEPS["token_features"](x, x, order, metric)
     steps.STEPS["cluster_tokens"](x.new_zeros(1, 2, TOKENS, 32), order, block, GROUP)
-    steps.STEPS["complete_order"](order.int(), None)
 
 
 def summaries(dtype, size, block):
-    x, metric, order = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size), torch.arange(TOKENS)
-    _, pooled, lengths = steps.reorder_and_measure(x, order, order, GROUP)
-    keys, values, bias, harm, slope = steps.STEPS["summarise_groups"](x, x, metric, TOKENS, block, GROUP, 1.0)
-    steps.STEPS["summaries_backward"](x, x, metric, keys, values, bias, slope, TOKENS, block, GROUP, 1.0)
-    steps.STEPS["limit_slope"](slope, lengths, metric)
+    x, metric, order = _operands(dtype, size, block)[0], torch.zeros(1, 2, size, size), torch.arange(TOKENS).int()
+    *_, pooled, lengths = steps.STEPS["reorder_operands"](x, x, x, order, order, GROUP, None, False)
+    steps.STEPS["score_metric"](x, None, TOKENS, 1.0)
+    operands, settings = (x, x, metric, lengths), (TOKENS, block, GROUP, 1.0)
+    keys, values, bias, harm, slope = steps.STEPS["summarise_groups"](*operands, *settings)
+    steps.STEPS["summaries_backward"](*operands, keys, values, bias, slope, *settings)
     mask = steps.STEPS["harmful_blocks"](torch.zeros(1, 2, 9, 9), 5, 9, 9)
     steps.STEPS["list_blocks"](mask, mask.int(), mask[..., 0].int())
     steps.STEPS["block_harm"](pooled, keys, bias, harm, 9, 9, [4, 4], 1.0)

@@ -35,8 +35,8 @@ def sparse(**settings):
 
 
 def with_a_kept_order(*operands):
-    positions = empty(1, WAN[2], WAN[1], dtype=torch.int64)
-    order = Order(*[TokenOrder(positions, positions, empty(PROBLEM.keys.blocks, dtype=torch.bool))] * 2)
+    positions = empty(1, WAN[2], WAN[1], dtype=torch.int32)
+    order = Order(*[TokenOrder(positions, empty(PROBLEM.keys.blocks, dtype=torch.bool))] * 2)
     attend_sparsely(*(x.transpose(1, 2) for x in operands), Clustered(), PROBLEM, order, tokens_first=True)
 
 

@@ -61,11 +61,13 @@ def plain_formula(problem, q_order, k_order, kept):
     def attend(q, k, v):
         dtype, shared, wide = q.dtype, q.shape[1] // k.shape[1], torch.promote_types(q.dtype, torch.float32)
         q, k, v = (
-            x.to(wide).take_along_dim(order[..., None], 2) for x, order in ((q, q_order), (k, k_order), (v, k_order))
+            x.to(wide).take_along_dim(order.long()[..., None], 2)
+            for x, order in ((q, q_order), (k, k_order), (v, k_order))
         )
         moment = clustering.score_metric(q, torch.arange(problem.queries.video_tokens), 1.0)
         moment = moment.unflatten(1, (-1, shared)).mean(2)
-        summaries = clustering.summarise_groups(k, v, moment, problem.keys.video_tokens, block, 32, scale)
+        lengths = q[:, :, : problem.queries.video_tokens].norm(dim=3).view(*k.shape[:2], -1)
+        summaries = clustering.summarise_groups(k, v, moment, lengths, problem.keys.video_tokens, block, 32, scale)
         k, v, keys, values, bias, _, slope = (x.repeat_interleave(shared, 1) for x in (k, v, *summaries))
         keys, values, slope = (x.to(dtype).to(wide) for x in (keys, values, slope))
         rows = kept[:, :, torch.arange(q.shape[2]) // block]

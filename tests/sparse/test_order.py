@@ -53,7 +53,6 @@ def test_any_geometry(device, grids, gap, block, protect):
     source, protected = reference.order_and_protected(tokens, clips, block, protect)
     assert order.source.tolist() == source
     assert order.protected.cpu().nonzero().flatten().tolist() == protected
-    assert order.source.cpu()[order.destination.cpu()].tolist() == list(range(tokens))
 
 
 def test_the_order_is_computed_once_and_is_safe_from_its_callers(device, monkeypatch):
@@ -84,14 +83,16 @@ VIEWS = {
 def test_the_cpus_copy_and_the_plain_one_move_every_token(view, tokens_first, heads):
     torch.manual_seed(0)
     x = VIEWS[view](torch.randn(2, 3, 2100, 6, dtype=torch.bfloat16 if tokens_first else torch.float32))
-    source = torch.rand(*heads, 2100).argsort().repeat_interleave(2, -1)[..., ::2]
+    source = torch.rand(*heads, 2100).argsort().int().repeat_interleave(2, -1)[..., ::2]
     for form in (torch.ops.mindiesd_internal.reorder, reorder.reorder):
-        out = form(x, source, source.argsort(), tokens_first)
-        assert torch.equal(out, x.gather(2, source[..., None].expand(x.shape)))
+        out = form(x, source, False, tokens_first)
+        assert torch.equal(out, x.gather(2, source.long()[..., None].expand(x.shape)))
+        assert torch.equal(form(out, source, True, not tokens_first), x)
         assert (out.transpose(1, 2) if tokens_first else out).is_contiguous()
 
 
 @pytest.mark.parametrize("source", [[0, 1, 3], [0, -1, 2], [0, 1], [[0, 1, 2]], [0.0, 1.0, 2.0]])
 def test_the_cpus_copy_refuses_a_wrong_order(source):
     with pytest.raises(RuntimeError, match="invalid argument: source must"):
-        torch.ops.mindiesd_internal.reorder(torch.ones(1, 1, 3, 4), torch.tensor(source), torch.arange(3), False)
+        given = torch.tensor(source, dtype=None if isinstance(source[0], float) else torch.int32)
+        torch.ops.mindiesd_internal.reorder(torch.ones(1, 1, 3, 4), given, False, False)

@@ -18,7 +18,7 @@ Table table_of(const at::Tensor& tensor) { return {view_of(tensor), tensor.scala
 
 void attend_run(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, const at::Tensor& indices,
                 const at::Tensor& counts, const at::Tensor& out, const at::Tensor& lse, int64_t block_q,
-                int64_t block_kv, double scale) {
+                int64_t block_kv, double scale, bool may_have_bad_rows) {
   const Problem problem{.query = view_of(query),
                         .key = view_of(key),
                         .value = view_of(value),
@@ -36,7 +36,8 @@ void attend_run(const at::Tensor& query, const at::Tensor& key, const at::Tensor
                         .tiles_per_q_block = static_cast<int>(block_q / kTile),
                         .tiles_per_kv_block = static_cast<int>(block_kv / kTile),
                         .scale = static_cast<float>(scale),
-                        .is_bfloat16 = query.scalar_type() == at::kBFloat16};
+                        .is_bfloat16 = query.scalar_type() == at::kBFloat16,
+                        .may_have_bad_rows = may_have_bad_rows};
   const at::Tensor workspace = at::empty({workspace_bytes(problem)}, query.options().dtype(at::kByte));
   const auto stream = c10::cuda::getCurrentCUDAStream(query.device().index());
   const char* error = launch(problem, workspace.data_ptr(), query.device().index(), stream.stream());

@@ -116,7 +116,7 @@ const char* launch(const Problem& problem, void* workspace, int device, void* st
                                   ? (wide ? launch_attention<__nv_bfloat16, 128> : launch_attention<__nv_bfloat16, 64>)
                                   : (wide ? launch_attention<__half, 128> : launch_attention<__half, 64>);
   launch_variant(problem, maps, schedule, std::min(jobs, multiprocessors), stream);
-  spoil_bad_rows<<<blocks_of_warps, 32 * kMeasureWarps, 0, stream>>>(problem, jobs);
+  if (problem.may_have_bad_rows) spoil_bad_rows<<<blocks_of_warps, 32 * kMeasureWarps, 0, stream>>>(problem, jobs);
   const cudaError_t error = cudaGetLastError();
   return error ? cudaGetErrorString(error) : nullptr;
 }

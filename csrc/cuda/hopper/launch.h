@@ -26,7 +26,7 @@ struct Problem {
   int samples, heads, kv_heads, q_len, kv_len, head_dim, width;
   int tiles_per_q_block, tiles_per_kv_block;
   float scale;
-  bool is_bfloat16;
+  bool is_bfloat16, may_have_bad_rows;
 };
 
 int64_t workspace_bytes(const Problem& problem);

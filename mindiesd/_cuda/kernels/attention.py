@@ -11,12 +11,12 @@ from .tilings import FORWARD, FORWARD_8BIT, choose_tiling
 
 
 def attend_run(run: Run, scales: tuple[Tensor | None, ...] = (None,) * 3) -> None:
-    """With `scales`, the operands and their scales are those of `rounding.py`."""
-    query, key, value, indices, counts, out, lse, block_q, block_kv, scale = run
+    """For `Codes`, `scales` are those of the keys and the values, and the centre. The scale may have any sign."""
+    query, key, value, indices, counts, out, lse, block_q, block_kv, scale, _ = run
     _, heads, q_len, size = out.shape
-    kv_len, channels = key.shape[2], fitting(query.shape[3], 256)
+    kv_len, channels = key.shape[2], fitting(key.shape[3], 256)
     block_q, block_kv = min(block_q, q_len), fitting_block(block_kv, kv_len)
-    tiling = choose_tiling(FORWARD if scales[0] is None else FORWARD_8BIT, query, block_q, block_kv)
+    tiling = choose_tiling(FORWARD if scales[0] is None else FORWARD_8BIT, key, block_q, block_kv)
     if block_kv % tiling.keys:  # every tile then needs a mask, which takes registers
         tiling = choose_tiling(FORWARD, query, min(block_q, 64), block_kv)
     tiles_per_block = triton.cdiv(block_q, tiling.queries)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .rounding import FP8_MOST
+from .rounding import FP8_MOST, magnitude_bits, scale_for, to_int8
 from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows
 
 _LIFT = tl.constexpr(8.0)  # a tile's largest weight is 2 to this power, near the top of FP8's range
@@ -153,13 +153,16 @@ def _attend_carefully(
     TILE_D: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Takes any block size and scores of any size, and 8-bit operands if it is given their `scales`."""
+    """Takes any block size and scores of any size, and 8-bit keys and values if it is given their `scales`."""
     WIDTH: tl.constexpr = TILE_D if len(scales) > 0 else DIM  # codes are padded
     tokens = first + tl.arange(0, TILE_Q)
-    q = load_rows(views[0], tokens, tokens < stop, WIDTH, TILE_D)
+    q = load_rows(views[0], tokens, tokens < stop, DIM, TILE_D)
     to_log2 = scale * LOG2_E
-    if len(scales) > 0:
-        to_log2 *= tl.load(scales[0] + tokens, tokens < stop, other=0.0)
+    if len(scales) > 0:  # each query is rounded here, by the one program that uses it
+        wide, channels = q.to(tl.float32), tl.arange(0, TILE_D)[None, :]
+        of_centre = tl.sum(wide * tl.load(scales[2] + channels, channels < DIM, other=0.0), 1) * scale
+        q_scale = scale_for(tl.max(magnitude_bits(wide), 1), 127.0)
+        q, to_log2 = to_int8(tl.where(scale < 0, -wide, wide), q_scale[:, None]), tl.abs(to_log2) * q_scale
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
     mixed = tl.zeros([TILE_Q, TILE_D], tl.float32)
     STEPS: tl.constexpr = (BLOCK_KV + TILE_K - 1) // TILE_K
@@ -173,7 +176,7 @@ def _attend_carefully(
             tile = entry.to(tl.int32) * STEPS + step % STEPS
             exists = tile * TILE_K < kv_len
             # The addend keeps a masked score from being multiplied by 0.
-            factor = to_log2 * tl.load(scales[1] + tile, exists, other=0.0) + 1e-30
+            factor = to_log2 * tl.load(scales[0] + tile, exists, other=0.0) + 1e-30
             top, weights, kept = _weigh_for_fp8(scores, factor, top, total)
             total = total * kept + tl.sum(weights, 1)
             v = load_rows(views[2], keys, tl.broadcast_to(exists, [TILE_K]), WIDTH, TILE_D)
@@ -186,7 +189,8 @@ def _attend_carefully(
             v = load_rows(views[2], keys, real, DIM, TILE_D)
             mixed = dot(weights.to(v.dtype), v, mixed * kept[:, None])
     if len(scales) > 0:
-        _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, (top - _LIFT) / LOG2_E, DIM, scales[2])
+        top = (top - _LIFT) / LOG2_E + of_centre
+        _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, top, DIM, scales[1])
     else:
         _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, top * scale, DIM)
 
@@ -219,9 +223,9 @@ def attend(
     tiles_per_block: tl.int32,
     q_blocks: tl.int32,
     scale: tl.float32,
-    query_scales: tl.tensor,  # all three None unless the operands are in 8 bits
-    key_scales: tl.tensor,
+    key_scales: tl.tensor,  # all three None unless the keys and values are in 8 bits
     value_scales: tl.tensor,
+    centre: tl.tensor,
     BLOCK_KV: tl.constexpr,
     DIM: tl.constexpr,
     TILE_Q: tl.constexpr,
@@ -250,13 +254,9 @@ def attend(
         _store_results(views[3], views[4], tokens, tokens < stop, mixed, spoiled, spoiled, DIM)
         return
 
-    if query_scales is not None:
-        q_head = sample.to(tl.int64) * heads + head
-        scales = (
-            query_scales + q_head * tl.cdiv(q_len, TILE_K) * TILE_K,
-            key_scales + q_head // group * tl.cdiv(kv_len, TILE_K),
-            value_scales + q_head // group * TILE_D,
-        )
+    if key_scales is not None:
+        own = (sample.to(tl.int64) * heads + head) // group
+        scales = (key_scales + own * tl.cdiv(kv_len, TILE_K), value_scales + own * TILE_D, centre + own * DIM)
         _attend_carefully(
             views, scales, row, count, first, stop, kv_len, scale, BLOCK_KV, DIM, TILE_Q, TILE_K, TILE_D, None
         )

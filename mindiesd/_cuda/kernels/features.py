@@ -28,7 +28,9 @@ def _read(source: tl.tuple, first: tl.tensor, longest: tl.tensor, DIM: tl.conste
     """Some rows of the sample, shortened to `longest`, their lengths, and which of them exist."""
     side, members, count, size = source
     rows = first + tl.arange(0, _ROWS)
-    tokens = tl.load(members + (2 * rows + 1).to(tl.int64) * count // (2 * size), rows < size, other=0)
+    tokens = (2 * rows + 1).to(tl.int64) * count // (2 * size)
+    if len(members) > 0:
+        tokens = tl.load(members[0] + tokens, rows < size, other=0)
     x = _load_side(side, tokens, rows < size, DIM, TILE_D)
     x = tl.where(is_finite(x), x, 0.0)
     lengths = tl.maximum(tl.sqrt(tl.sum(x * x, 1)), 1e-15)
@@ -55,7 +57,7 @@ def _describe(source: tl.tuple, DIM: tl.constexpr, TILE_D: tl.constexpr) -> tl.t
 def _sum_moments(
     x: tl.tensor,
     y: tl.tensor,
-    members: tl.tensor,
+    members: tl.tensor,  # or None
     moments: tl.tensor,  # [batch, heads, sides * DIM, sides * DIM]; a program takes one pair of sides
     means: tl.tensor,
     strides: tl.tuple,
@@ -70,7 +72,8 @@ def _sum_moments(
     head, row, column = program // (sides * sides), program // sides % sides, program % sides
     xs, ys = view_of(x, strides[0], head // heads, head % heads), view_of(y, strides[1], head // heads, head % heads)
     size, channels, width = tl.minimum(count, _SAMPLE), tl.arange(0, TILE_D), sides * DIM
-    left, right = ((xs, ys, row), members, count, size), ((xs, ys, column), members, count, size)
+    listed = () if members is None else (members,)
+    left, right = ((xs, ys, row), listed, count, size), ((xs, ys, column), listed, count, size)
     left_longest, left_mean = _describe(left, DIM, TILE_D)
     right_longest, right_mean = left_longest, left_mean
     if row != column:
@@ -86,7 +89,9 @@ def _sum_moments(
     tl.store(means + head * width + row * DIM + channels, left_mean, (channels < DIM) & (row == column))
 
 
-def _second_moments(sides: tuple[Tensor, ...], members: Tensor, mean_weight: float) -> tuple[Tensor, Tensor]:
+def _second_moments(
+    sides: tuple[Tensor, ...], members: Tensor | None, count: int, mean_weight: float
+) -> tuple[Tensor, Tensor]:
     """Of the channels of one or two tensors, side by side. Also returns their means."""
     x, y, (batch, heads, _, size) = sides[0], sides[-1], sides[0].shape
     means = x.new_empty((batch, heads, len(sides) * size), dtype=torch.float32)
@@ -94,8 +99,8 @@ def _second_moments(sides: tuple[Tensor, ...], members: Tensor, mean_weight: flo
     launch(
         _sum_moments,
         batch * heads * len(sides) ** 2,
-        *(x, y, members.contiguous(), moments, means, (x.stride(), y.stride())),
-        *(heads, len(sides), len(members), 1 - mean_weight**0.5),
+        *(x, y, None if members is None else members.contiguous(), moments, means, (x.stride(), y.stride())),
+        *(heads, len(sides), count, 1 - mean_weight**0.5),
         moves=(moments, *(side[:, :, : metric.SAMPLE] for side in sides)),
         DIM=size,
         TILE_D=fitting(size, 256),
@@ -105,8 +110,8 @@ def _second_moments(sides: tuple[Tensor, ...], members: Tensor, mean_weight: flo
     return moments, means
 
 
-def score_metric(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
-    return _second_moments((x,), members, mean_weight)[0]
+def score_metric(x: Tensor, members: Tensor | None, count: int, mean_weight: float) -> Tensor:
+    return _second_moments((x,), members, count, mean_weight)[0]
 
 
 @triton.jit
@@ -228,7 +233,7 @@ def _project(
 
 def token_features(x: Tensor, query: Tensor | None, members: Tensor, metric: Tensor) -> Tensor:
     sides, (batch, heads, tokens, size) = (x,) if query is None else (x, query), x.shape
-    covariance, means = _second_moments(sides, members, 0.0)
+    covariance, means = _second_moments(sides, members, len(members), 0.0)
     directions, weights = (means.new_empty(*means.shape, features.FEATURES) for _ in range(2))
     sizes, out = {"DIM": size, "TILE_D": fitting(size, 256)}, x.new_empty(batch, heads, tokens, features.FEATURES)
     tensors = (covariance, metric.contiguous(), directions, weights)

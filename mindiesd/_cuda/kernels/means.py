@@ -1,11 +1,14 @@
-"""The two forward steps of mindiesd._attention.means, each in one launch."""
+"""The forward steps of mindiesd._attention.means, and `merge_and_undo`, each in one launch."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._attention.reorder import empty_reordered
 from .launch import coded_strides, fitting, fitting_block, launch
-from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows
+from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows, origins_of, store_rows, view_of
 from .tilings import MEANS, choose_tiling
 
 
@@ -60,6 +63,14 @@ def pool_groups(key: Tensor, value: Tensor, block: int, group: int, pools: tuple
     )
 
 
+@triton.jit
+def _within_range(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.float16:
+        x = x.to(tl.float32)
+        x = tl.where(tl.abs(x) < float("inf"), tl.clamp(x, -65504.0, 65504.0), x)
+    return x
+
+
 @triton.jit(do_not_specialize=["heads", "heads_per_key", "tokens", "groups", "q_blocks"])
 def _attend(
     query: tl.tensor,
@@ -70,11 +81,15 @@ def _attend(
     slope: tl.tensor,  # contiguous, or None
     out: tl.tensor,
     sparse_lse: tl.tensor,
+    target: tl.tensor,  # with these two the result goes back to its tokens' places, and with None it replaces `out`
+    source: tl.tensor,
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
     out_strides: tl.tuple,
-    kept_strides: tl.tuple,  # these three are coded
+    target_strides: tl.tuple,
+    source_strides: tl.tuple,  # these four are coded
+    kept_strides: tl.tuple,
     bias_strides: tl.tuple,
     lse_strides: tl.tuple,
     heads: tl.int32,
@@ -130,15 +145,17 @@ def _attend(
             pointers = queries[0] + rows.to(tl.int64)[:, None] * queries[1] + inner.to(tl.int64)[None, :] * queries[2]
             part = tl.load(pointers, present[:, None] & (inner < DIM)[None, :], other=0.0)
             weighted = (part * share[:, None]).to(part.dtype)
-            mixed = dot(weighted, load_rows(slopes, inner, inner < DIM, DIM, TILE_D), mixed)
-        if q.dtype == tl.float16:  # the slope may overshoot values near the end of the range
-            mixed = tl.where(tl.abs(mixed) < float("inf"), tl.clamp(mixed, -65504.0, 65504.0), mixed)
+            factors = _within_range(load_rows(slopes, inner, inner < DIM, DIM, TILE_D), q.dtype)
+            mixed = dot(weighted, factors.to(q.dtype), mixed)
+        mixed = _within_range(mixed, q.dtype)  # the slope may overshoot values near the end of the range
 
-    tl.debug_barrier()  # the results replace what other threads of this program have read
-    tl.store(lse, (top + tl.log2(total)) / LOG2_E, present)
-    channels = tl.arange(0, TILE_D).to(tl.int64)[None, :]
-    target = head_of(out, out_strides, sample, head) + rows.to(tl.int64)[:, None] * out_strides[2]
-    tl.store(target + channels * out_strides[3], mixed, present[:, None] & (channels < DIM))
+    if source is None:
+        tl.debug_barrier()  # the results replace what other threads of this program have read
+        tl.store(lse, (top + tl.log2(total)) / LOG2_E, present)
+        store_rows(earlier, rows, present, mixed, DIM)
+    else:
+        places = origins_of(source, source_strides, sample, head, rows, present)
+        store_rows(view_of(target, target_strides, sample, head), places, present, mixed, DIM)
 
 
 def merge_means(
@@ -153,20 +170,29 @@ def merge_means(
     block: int,
     group: int,
     scale: float,
+    undoing: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    _, heads, tokens, size = query.shape
+    (_, heads, tokens, size), (target, source) = query.shape, undoing or (out, lse)
     block, per_block = fitting_block(block, tokens), fitting_block(triton.cdiv(block, group), key_means.shape[2])
     tiling = choose_tiling(MEANS, query, block, 128)
     launch(
         _attend,
         kept.shape[:3].numel() * triton.cdiv(block, tiling.queries),
         *(query, key_means, value_means, kept, bias, None if slope is None else slope.contiguous(), out, lse),
-        *(*(x.stride() for x in (query, key_means, value_means, out)), *map(coded_strides, (kept, bias, lse))),
+        *(undoing or (None, None)),
+        *(x.stride() for x in (query, key_means, value_means, out, target)),
+        *map(coded_strides, (source.expand(lse.shape), kept, bias, lse)),
         *(heads, heads // key_means.shape[1], tokens, key_means.shape[2], kept.shape[2], scale),
-        moves=(query, key_means, value_means, kept, bias, out, out, lse, lse),
+        moves=(query, key_means, value_means, kept, bias, out, target, lse, source),
         BLOCK=block,
         PER_BLOCK=per_block,
         DIM=size,
         TILE_D=fitting(size, 256),
         **tiling.options(),
     )
+
+
+def merge_and_undo(out: Tensor, lse: Tensor, source: Tensor, tokens_first: bool, *arguments: Any) -> Tensor:
+    target = empty_reordered(out, tokens_first)
+    merge_means(out, lse, *arguments, undoing=(target, source))  # type: ignore[misc]
+    return target

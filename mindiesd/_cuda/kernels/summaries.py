@@ -1,22 +1,20 @@
-"""The steps of mindiesd.sparse.clustered.summaries and of its slope. A program takes some groups of one head."""
+"""The steps of mindiesd.sparse.clustered.summaries. A program takes some groups of one head."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..._attention.means import count_groups
 from ...sparse.clustered import summaries
-from ...sparse.clustered.slope import MOST_LENGTHS
 from .launch import coded_strides, fitting, launch
 from .tiles import coded_head_of, dot_as, load_rows, store_rows, view_of
 
 _VARIANCE_UNIT, _BIAS_GAIN = tl.constexpr(summaries.VARIANCE_UNIT), tl.constexpr(summaries.BIAS_GAIN)
 _VARIANCE_POWER, _GROUPS_PER_PROGRAM = tl.constexpr(summaries.VARIANCE_POWER), tl.constexpr(128)
-_MOST_LENGTHS, _CHUNK = tl.constexpr(MOST_LENGTHS), tl.constexpr(4096)
+_MOST_LENGTHS, _CHUNK = tl.constexpr(summaries.MOST_LENGTHS), tl.constexpr(4096)
 _SIZES = ["heads", "tokens", "free_keys", "groups", "block", "group"]
 
 
@@ -150,62 +148,65 @@ def _differentiate(
         _store_square(grad_metrics, total * scale * scale, DIM)
 
 
-def _launch(kernel: Any, tensors: tuple[Any, ...], value: Tensor, out: Tensor | None, settings: Sequence[Any]) -> None:
-    """`tensors` begin with the keys. Each program may fill a square, and those of a head are added up in `out`."""
-    key, (free_keys, block, group, scale) = tensors[0], settings
-    (batch, heads, tokens, size), groups = key.shape, count_groups(key.shape[2], block, group)
-    parts = triton.cdiv(groups, _GROUPS_PER_PROGRAM.value)
-    squares = None if out is None else out.new_empty(batch, heads, parts, size, size)
-    numbers = ((key.stride(), value.stride()), heads, tokens, free_keys, groups, block, group, scale)
-    sizes = {"DIM": size, "ROWS": fitting(group, group), "TILE_D": fitting(size, 256)}
-    launch(kernel, batch * heads * parts, *tensors, squares, *numbers, **sizes, num_warps=8, num_stages=1)
-    if out is not None and squares is not None:
-        for sample in range(batch):  # so that the order of the sum does not depend on the batch
-            torch.sum(squares[sample], 1, out=out[sample])
-
-
-def summarise_groups(key: Tensor, value: Tensor, metric: Tensor, *settings: Any) -> tuple[Tensor, ...]:
-    *of_groups, slope = summaries.empty_summaries(key, value, metric, *settings)
-    _launch(_summarise, (key, value, metric.contiguous(), *of_groups), value, slope, settings)
-    return *of_groups, slope
-
-
-def summaries_backward(key: Tensor, value: Tensor, metric: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    of_key_means, of_value_means, of_bias, of_slope = (grad.contiguous() for grad in rest[:4])
-    of_key, of_value, of_metric = (x.new_empty(x.shape) for x in (key, value, metric))
-    metric, factors = (metric + metric.mT).contiguous(), of_bias.new_empty(*of_bias.shape, 2)
-    upstream = (of_key_means, of_bias, of_slope.mT.contiguous()), (of_value_means, of_bias, of_slope)
-    _launch(_differentiate, (key, value, metric, upstream[0], factors, of_key), value, None, rest[4:])
-    _launch(_differentiate, (key, None, metric, upstream[1], factors, of_value), value, of_metric, rest[4:])
-    return of_key, of_value, of_metric
-
-
-@triton.jit(do_not_specialize=["heads", "tokens"])
-def _limit(
-    slope: tl.tensor,
-    lengths: tl.tensor,
+@triton.jit(do_not_specialize=["count", "heads", "tokens"])
+def _add_squares(
+    parts: tl.tensor,  # [batch, heads, count, DIM, DIM]
+    lengths: tl.tensor,  # with these two the sum is limited as a slope is, and with None it is not
     metric: tl.tensor,
     out: tl.tensor,
     length_strides: tl.tuple,  # coded
+    count: tl.int32,
     heads: tl.int32,
     tokens: tl.int32,
     DIM: tl.constexpr,
 ) -> None:
-    head, offsets, longest = tl.program_id(0).to(tl.int64), tl.arange(0, _CHUNK), tl.zeros([_CHUNK], tl.float32)
-    lengths = coded_head_of(lengths, length_strides, head // heads, head % heads)
-    for first in range(0, tokens, _CHUNK):
-        own = tl.load(lengths + (first + offsets).to(tl.int64) * length_strides[2], first + offsets < tokens, other=0.0)
-        longest = tl.maximum(longest, own.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
-    usual = tl.sqrt(tl.sum(tl.load(metric + head * DIM * DIM + offsets * (DIM + 1), offsets < DIM, other=0.0)))
-    factor = _MOST_LENGTHS * usual / tl.max(longest)
-    factor = tl.where((factor < 1) & (tl.sum((longest != longest).to(tl.int32)) == 0), factor, 1.0)
-    for first in range(0, DIM * DIM, _CHUNK):
-        entries, real = head * DIM * DIM + first + offsets, first + offsets < DIM * DIM
-        tl.store(out + entries, tl.load(slope + entries, real, other=0.0) * factor, real)
+    chunks, offsets = tl.cdiv(DIM * DIM, _CHUNK), tl.arange(0, _CHUNK)
+    head, entries = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks * _CHUNK + offsets
+    total = tl.zeros([_CHUNK], tl.float32)
+    for part in range(count):
+        total += tl.load(parts + (head * count + part) * DIM * DIM + entries, entries < DIM * DIM, other=0.0)
+    if lengths is not None:
+        row, longest = coded_head_of(lengths, length_strides, head // heads, head % heads), tl.zeros_like(total)
+        for first in range(0, tokens, _CHUNK):
+            own = tl.load(row + (first + offsets).to(tl.int64) * length_strides[2], first + offsets < tokens, other=0.0)
+            longest = tl.maximum(longest, own.to(tl.float32), propagate_nan=tl.PropagateNan.ALL)
+        usual = tl.sqrt(tl.sum(tl.load(metric + head * DIM * DIM + offsets * (DIM + 1), offsets < DIM, other=0.0)))
+        factor = _MOST_LENGTHS * usual / tl.max(longest)
+        total *= tl.where((factor < 1) & (tl.sum((longest != longest).to(tl.int32)) == 0), factor, 1.0)
+    tl.store(out + head * DIM * DIM + entries, total, entries < DIM * DIM)
 
 
-def limit_slope(slope: Tensor, lengths: Tensor, metric: Tensor) -> Tensor:
-    out, (batch, heads, tokens) = slope.new_empty(slope.shape), lengths.shape
-    tensors = (slope.contiguous(), lengths, metric.contiguous(), out)
-    launch(_limit, batch * heads, *tensors, coded_strides(lengths), heads, tokens, DIM=slope.shape[3], num_warps=8)
+def _sum_of(parts: Tensor, lengths: Tensor | None = None, metric: Tensor | None = None) -> Tensor:
+    (batch, heads, count, size, _), out = parts.shape, parts.new_empty(parts[:, :, 0].shape)
+    strides, tokens = ((0,), 0) if lengths is None else (coded_strides(lengths), lengths.shape[2])
+    programs = batch * heads * triton.cdiv(size * size, _CHUNK.value)
+    launch(_add_squares, programs, parts, lengths, metric, out, strides, count, heads, tokens, DIM=size, num_warps=8)
     return out
+
+
+def _launch(kernel: Any, tensors: tuple[Any, ...], value: Tensor, settings: Sequence[Any], sums: bool = True) -> Any:
+    """`tensors` begin with the keys. If the kernel `sums` a square, this returns each program's part."""
+    key, (free_keys, block, group, scale) = tensors[0], settings
+    (batch, heads, tokens, size), groups = key.shape, count_groups(key.shape[2], block, group)
+    parts = triton.cdiv(groups, _GROUPS_PER_PROGRAM.value)
+    squares = tensors[2].new_empty(batch, heads, parts, size, size) if sums else None
+    numbers = ((key.stride(), value.stride()), heads, tokens, free_keys, groups, block, group, scale)
+    sizes = {"DIM": size, "ROWS": fitting(group, group), "TILE_D": fitting(size, 256)}
+    launch(kernel, batch * heads * parts, *tensors, squares, *numbers, **sizes, num_warps=8, num_stages=1)
+    return squares
+
+
+def summarise_groups(key: Tensor, value: Tensor, metric: Tensor, lengths: Tensor, *settings: Any) -> tuple[Tensor, ...]:
+    of_groups, metric = summaries.empty_summaries(key, value, metric, lengths, *settings)[:4], metric.contiguous()
+    return *of_groups, _sum_of(_launch(_summarise, (key, value, metric, *of_groups), value, settings), lengths, metric)
+
+
+def summaries_backward(key: Tensor, value: Tensor, metric: Tensor, lengths: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    of_key_means, of_value_means, of_bias, of_slope = (grad.contiguous() for grad in rest[:4])
+    of_key, of_value = (x.new_empty(x.shape) for x in (key, value))
+    of_slope = _sum_of(of_slope[:, :, None], lengths, metric.contiguous())
+    metric, factors = (metric + metric.mT).contiguous(), of_bias.new_empty(*of_bias.shape, 2)
+    upstream = (of_key_means, of_bias, of_slope.mT.contiguous()), (of_value_means, of_bias, of_slope)
+    _launch(_differentiate, (key, value, metric, upstream[0], factors, of_key), value, rest[4:], sums=False)
+    parts = _launch(_differentiate, (key, None, metric, upstream[1], factors, of_value), value, rest[4:])
+    return of_key, of_value, _sum_of(parts)

@@ -53,6 +53,14 @@ def coded_row_of(base: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl
 
 
 @triton.jit
+def origins_of(
+    source: tl.tensor, strides: tl.tuple, sample: tl.tensor, head: tl.tensor, rows: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    """Where an order took these rows from. Its strides are coded."""
+    return tl.load(coded_head_of(source, strides, sample, head) + rows.to(tl.int64) * strides[2], real, other=0)
+
+
+@triton.jit
 def load_rows(
     view: tl.tuple, tokens: tl.tensor, present: tl.tensor, DIM: tl.constexpr, TILE_D: tl.constexpr
 ) -> tl.tensor:

@@ -53,7 +53,7 @@ def measure(result: SparseResult, q: Tensor, k: Tensor, v: Tensor, problem: Prob
         kept = tables.mask(Blocking(q, k, (block, block)))[..., None]
         rows, weights = sample_rows(q, k, v, kept, block, problem.scale, _MEASURED_ROWS)
         exact = _exact(_take(q, rows), k, v, problem.scale)
-    sparse = _take(out, order.queries.source.expand(q.shape[:3]).gather(2, rows))
+    sparse = _take(out, order.queries.source.expand(q.shape[:3]).gather(2, rows).long())
     # A few rows may carry the norm without any error, so only its difference from the sparse result's is estimated.
     unseen = torch.linalg.vector_norm(out, dim=3, dtype=torch.float32).square().sum() - _total(sparse, weights)
     norm = _total(exact, weights)
@@ -106,7 +106,7 @@ def try_sparsities(
     for sparsity in sparsities:
         selection = method.select(q, k, v, order, problem._replace(sparsity=sparsity))
         masks.append(selection.tables.mask(Blocking(q, k, (block, block))))
-    (q, k, v, _, means), kept = selection, torch.stack(masks, 4)
+    (q, k, v, _, means, _), kept = selection, torch.stack(masks, 4)
     with without_autocast():
         rows, weights = sample_rows(q, k, v, kept, block, problem.scale, _CALIBRATED_ROWS)
         of_rows = _take(kept.flatten(3), (rows.int() // block).long()).unflatten(3, kept.shape[3:]).mT

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._attention.reorder import TokenOrder
 from ..._torch import transforms_are_active
 from ...sparse import Order
 from .policy import UNKNOWN, Step
@@ -19,7 +18,7 @@ _LEAST_SIMILARITY = 0.7  # a cosine: one step of four leaves latents at over 0.8
 class _Kept(NamedTuple):
     step: int
     fit: Hashable
-    sides: tuple[tuple[Tensor, Tensor], ...]  # the int32 positions, and the protected blocks
+    order: Order
 
 
 class Branch:
@@ -31,13 +30,9 @@ class Branch:
     def order(self, place: Hashable, fit: Hashable, step: int, lifetime: int, find: Callable[[], Order]) -> Order:
         """Returns the order that was kept at `place` if it is young and `fit` is the same, or else keeps a new one."""
         kept = self.kept.get(place)
-        if kept is not None and kept.fit == fit and step - kept.step < lifetime:
-            sides = [TokenOrder.of(source, None, blocks) for source, blocks in kept.sides]
-            return Order(sides[0], sides[-1])
-        order = find()
-        distinct = order[:1] if order.queries is order.keys else order
-        self.kept[place] = _Kept(step, fit, tuple((x.source.int(), x.protected) for x in distinct))
-        return order
+        if kept is None or kept.fit != fit or step - kept.step >= lifetime:
+            kept = self.kept[place] = _Kept(step, fit, find())
+        return kept.order
 
 
 class KeptOrders:

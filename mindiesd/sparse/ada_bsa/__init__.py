@@ -14,10 +14,10 @@ from .heaviest_blocks import RUN
 
 
 def _as_given(geometry: Geometry, device: torch.device) -> TokenOrder:
-    positions = torch.arange(geometry.tokens, device=device)
-    blocks = geometry.context_of(positions).int() // geometry.block  # the NPU divides 32 bits on its vector cores
+    positions = torch.arange(geometry.tokens, dtype=torch.int32, device=device)
+    blocks = geometry.context_of(positions) // geometry.block  # the NPU divides 32 bits on its vector cores
     has_text = positions.new_zeros(geometry.blocks).index_fill(0, blocks.long(), 1)
-    return TokenOrder(positions, positions, has_text.bool())
+    return TokenOrder(positions, has_text.bool())
 
 
 @dataclass(frozen=True)

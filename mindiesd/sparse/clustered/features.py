@@ -82,7 +82,8 @@ def token_features(x: Tensor, query: Tensor | None, members: Tensor, metric: Ten
     will take, tokens are also told apart by their queries. A head that looks up another token's content needs that.
     """
     sides = (x,) if query is None else (x, query)
-    return by_heads(functools.partial(_features_of_heads, spaced(members)), metric, *sides, parts=parts_for(x))[0]
+    sample = spaced(members, len(members), x.device)
+    return by_heads(functools.partial(_features_of_heads, sample), metric, *sides, parts=parts_for(x))[0]
 
 
 def _fake(x: Tensor, *_: Any) -> Tensor:

@@ -11,11 +11,12 @@ SAMPLE = 1021  # a prime, so that it keeps in step with no grid
 MOST_LENGTHS = 4  # a token counts as at most this many times as long as the mean
 
 
-def spaced(members: Tensor) -> Tensor:
-    count, size = members.shape[0], torch.sym_min(members.shape[0], SAMPLE)
+def spaced(members: Tensor | None, count: int, device: torch.device) -> Tensor:
+    size = torch.sym_min(count, SAMPLE)
     # Exact, so that every device takes the same tokens, and in 32 bits, which the NPU divides on its vector cores.
-    odd, twice = torch.arange(1, 2 * size, 2, dtype=torch.int32, device=members.device), 2 * size
-    return members.index_select(0, odd * (count // twice) + odd * (count % twice) // twice)
+    odd, twice = torch.arange(1, 2 * size, 2, dtype=torch.int32, device=device), 2 * size
+    places = odd * (count // twice) + odd * (count % twice) // twice
+    return places if members is None else members.index_select(0, places)
 
 
 def without_outliers(sample: Tensor) -> Tensor:
@@ -35,20 +36,20 @@ def _second_moment(x: Tensor, positions: Tensor, mean_weight: float) -> Tensor:
     return sample.mT @ sample / sample.shape[-2]
 
 
-def score_metric(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+def score_metric(x: Tensor, members: Tensor | None, count: int, mean_weight: float) -> Tensor:
     """`[batch, heads, size, size]`: with it, `d @ metric @ d` is the mean square of the scores that `x` gives `d`.
 
-    Only the tokens at `members` count, and their mean counts `mean_weight` times.
+    It reads `count` tokens: those at `members`, or else the first. Their mean counts `mean_weight` times.
     """
-    positions = spaced(members)
+    positions = spaced(members, count, x.device)
     return by_heads(lambda heads: [_second_moment(heads, positions, mean_weight)], x)[0]
 
 
-def _formula(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
-    return _second_moment(x, spaced(members), mean_weight)
+def _formula(x: Tensor, members: Tensor | None, count: int, mean_weight: float) -> Tensor:
+    return _second_moment(x, spaced(members, count, x.device), mean_weight)
 
 
-def _fake(x: Tensor, members: Tensor, mean_weight: float) -> Tensor:
+def _fake(x: Tensor, members: Tensor | None, count: int, mean_weight: float) -> Tensor:
     return x.new_empty((*x.shape[:2], x.shape[3], x.shape[3]), dtype=torch.float32)
 
 

@@ -23,6 +23,7 @@ from ..._registry import register_step
 VARIANCE_UNIT, BIAS_GAIN = 4.0, 3.0  # as in csrc/cpu/kernels/kernels.h
 # A group's harm goes with its variance to this power. Of 0.5 to 1.6, it gave the least error on a video encoder.
 VARIANCE_POWER = 1.25  # as in csrc/cpu/kernels/kernels.h
+MOST_LENGTHS = 8  # times as long as usual, for a query before the slope is scaled down; as in csrc/cpu/summaries.cpp
 _PIECES_OF_HEADS = 8  # the gradient's temporaries are about twelve times as large as a piece of the keys
 
 
@@ -66,22 +67,30 @@ def _summarise_heads(
     return [key_means, value_means, bias, variance**VARIANCE_POWER * spread, slope]
 
 
+def _limited(slope: Tensor, lengths: Tensor, metric: Tensor) -> Tensor:
+    """The slope is linear in the query, and would throw one that dwarfs the others out of the values' range."""
+    usual = metric.diagonal(dim1=2, dim2=3).sum(2).sqrt()
+    return (slope * (MOST_LENGTHS * usual / lengths.amax(2)).nan_to_num(1).clamp(max=1)[..., None, None]).contiguous()
+
+
 def summarise_groups(
-    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, scale: float
+    key: Tensor, value: Tensor, metric: Tensor, lengths: Tensor, free_keys: int, block: int, group: int, scale: float
 ) -> tuple[Tensor, ...]:
     """Each group's mean key, mean value, bias and harm, and each key head's slope.
 
-    `metric` is the queries' second moment. The harm, a constant, is how badly the means stand in for each unit of
-    weight: it grows with the variance of the scores and with the values' distance from their mean. Keys past
-    `free_keys` are always exact, so they add nothing to that distance or to the slope.
+    `metric` is the queries' second moment. Their `lengths`, `[batch, key heads, tokens]`, limit the slope by a constant
+    factor. The harm, a constant too, is how badly the means stand in for each unit of weight: it grows with the
+    variance of the scores and with the values' distance from their mean. Keys past `free_keys` are always exact, so
+    they add nothing to that distance or to the slope.
     """
     groups = _groups(key.shape[2], free_keys, block, group, working_dtype(key), key.device)
     summarise = functools.partial(_summarise_heads, groups, free_keys, scale)
-    return tuple(by_heads(summarise, key, value, metric, parts=parts_for(key)))
+    *of_groups, slope = by_heads(summarise, key, value, metric, parts=parts_for(key))
+    return *of_groups, _limited(slope, lengths, metric)
 
 
 def empty_summaries(
-    key: Tensor, value: Tensor, metric: Tensor, free_keys: int, block: int, group: int, *_: Any
+    key: Tensor, value: Tensor, metric: Tensor, lengths: Tensor, free_keys: int, block: int, group: int, *_: Any
 ) -> tuple[Tensor, ...]:
     batch, heads, tokens, size = key.shape
     groups = (batch, heads, count_groups(tokens, block, group))
@@ -130,9 +139,9 @@ def _differentiate_heads(
 
 def summaries_backward(*arguments: Any) -> tuple[Tensor, ...]:
     """By hand, because autograd through the formula takes longer than the gradient of the kept blocks."""
-    *tensors, free_keys, block, group, scale = arguments
-    _, heads, tokens, _ = tensors[0].shape
-    layout = tokens, block, group, tensors[0].device
+    key, value, metric, lengths, *grads, grad_slope, free_keys, block, group, scale = arguments
+    (_, heads, tokens, _), tensors = key.shape, (key, value, metric, *grads, _limited(grad_slope, lengths, metric))
+    layout = tokens, block, group, key.device
     members, (groups, places) = group_members(*layout), locate_tokens(*layout)
     slots = groups * members[0].shape[1] + places
     parts = [
@@ -146,7 +155,7 @@ def summaries_backward(*arguments: Any) -> tuple[Tensor, ...]:
 def _backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, Tensor | None]:
     names, settings = ("key", "value", "metric"), (a[name] for name in ("free_keys", "block", "group", "scale"))
     found = torch.ops.mindiesd_internal.summaries_backward(
-        *(a[name] for name in names), *grads[:3], grads[4], *settings
+        *(a[name] for name in names), a["lengths"], *grads[:3], grads[4], *settings
     )
     return dict(zip(names, found, strict=True))
 

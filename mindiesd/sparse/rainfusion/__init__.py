@@ -49,9 +49,7 @@ class RainFusion(Method):
 
     def select(self, q: Tensor, k: Tensor, v: Tensor, order: Order, problem: Problem) -> Selection:
         geometry, block, scale, means = _keys(problem), problem.queries.block, problem.scale, None
-        q, q_means = order.queries.apply_and_pool(q, block)
-        k, k_means = order.keys.apply_and_pool(k, geometry.block)
-        v = order.keys.apply(v)
+        q, k, v, q_means, k_means, codes = order.apply(q, k, v, problem, block, geometry.block)
         keep = how_many_to_keep(geometry.blocks, problem.sparsity)
         if self.compensate and keep < geometry.blocks:
             keys, values, spread = torch.ops.mindiesd_internal.pool_groups(k, v, geometry.block, GROUP)
@@ -66,4 +64,4 @@ class RainFusion(Method):
             tables = BlockTables(
                 mask.index_select(3, torch.arange(problem.keys.blocks, dtype=torch.int32, device=q.device) // 2)
             )
-        return Selection(q, k, v, tables, means)
+        return Selection(q, k, v, tables, means, codes)

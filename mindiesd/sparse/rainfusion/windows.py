@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._attention.constants import Constants
 from ..._attention.geometry import Clip, Geometry, filler_after
-from ..._attention.reorder import TokenOrder, inverse_of
+from ..._attention.reorder import TokenOrder
 from ..._attention.tables import count_blocks
 from ..._registry import register_step
 
@@ -17,7 +17,7 @@ WINDOW = 8
 def window_order(geometry: Geometry, protect_first_frame: bool, device: torch.device) -> TokenOrder:
     """It is an operator, which keeps its cache out of torch.compile's sight."""
     clips = geometry.clips
-    orders, protected = torch.ops.mindiesd_internal.window_order(
+    source, protected = torch.ops.mindiesd_internal.window_order(
         tokens=geometry.tokens,
         starts=[clip.start for clip in clips],
         frames=[clip.frames for clip in clips],
@@ -27,7 +27,7 @@ def window_order(geometry: Geometry, protect_first_frame: bool, device: torch.de
         protect_first_frame=protect_first_frame,
         device=device,
     )
-    return TokenOrder(orders[0], orders[1], protected)
+    return TokenOrder(source, protected)
 
 
 def _clip_order(clip: Clip, device: torch.device) -> Tensor:
@@ -57,8 +57,7 @@ def _compute(geometry: Geometry, protect_first_frame: bool, device: torch.device
             protected[placed // block : count_blocks(placed + taken, block)].fill_(True)
         pieces += [_clip_order(clip, device), context[:taken]]
         context, placed = context[taken:], placed + taken
-    source = torch.cat(pieces)
-    return torch.stack([source, inverse_of(source)]), protected
+    return torch.cat(pieces).int(), protected
 
 
 _orders = Constants(_compute, most=64)
@@ -81,8 +80,8 @@ def _window_order(
 
 def _fake(tokens: int, *arguments: Any) -> tuple[Tensor, Tensor]:
     *_, block, _, device = arguments
-    orders = torch.empty(2, tokens, dtype=torch.int64, device=device)
-    return orders, orders.new_empty(count_blocks(tokens, block), dtype=torch.bool)
+    source = torch.empty(tokens, dtype=torch.int32, device=device)
+    return source, source.new_empty(count_blocks(tokens, block), dtype=torch.bool)
 
 
 register_step("window_order", _window_order, _fake)

@@ -1,96 +1,14 @@
-"""Reordering tokens, and selecting and listing blocks, each in one pass over memory."""
+"""Selecting and listing blocks, each in one pass over memory."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._attention.reorder import empty_order
 from .launch import coded_strides, launch
-from .tiles import coded_head_of, coded_row_of
+from .tiles import coded_row_of
 
 _MAX_KEY_BLOCKS = 16384  # a row of scores must fit one program's registers
-_ROWS, _CHUNK = 32, tl.constexpr(1024)
-
-
-@triton.jit(do_not_specialize=["heads", "tokens", "blocks"])
-def _gather(
-    x: tl.tensor,
-    out: tl.tensor,
-    means: tl.tensor,  # or None
-    lengths: tl.tensor,  # or None
-    source: tl.tensor,
-    x_strides: tl.tuple,
-    out_strides: tl.tuple,
-    source_strides: tl.tuple,  # coded
-    heads: tl.int32,
-    tokens: tl.int32,
-    blocks: tl.int32,
-    BLOCK: tl.constexpr,
-    DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    TILE_D: tl.constexpr,
-) -> None:
-    program = tl.program_id(0).to(tl.int64)
-    head, block, sample = program % heads, program // heads % blocks, program // heads // blocks
-    channels = tl.arange(0, TILE_D).to(tl.int64)[None, :]
-    x += sample * x_strides[0] + head * x_strides[1] + channels * x_strides[3]
-    out += sample * out_strides[0] + head * out_strides[1] + channels
-    source = coded_head_of(source, source_strides, sample, head)
-    size = tl.minimum(BLOCK, tokens - block * BLOCK).to(tl.int32)
-    sums = tl.zeros([ROWS, TILE_D], tl.float32)
-    for start in range(0, size, ROWS):
-        rows = start + tl.arange(0, ROWS)[:, None]
-        present = (rows < size) & (channels < DIM)
-        origins = tl.load(source + (block * BLOCK + rows) * source_strides[2], rows < size, other=0)
-        values = tl.load(x + origins * x_strides[2], present, other=0.0)
-        tl.store(out + (block * BLOCK + rows) * out_strides[2], values, present)
-        wide = values.to(tl.float32)
-        sums += wide
-        if lengths is not None:
-            first = (sample * heads + head) * tokens + block * BLOCK
-            tl.store(lengths + first + rows, tl.sqrt(tl.sum(wide * wide, 1, keep_dims=True)), rows < size)
-    if means is not None:
-        means += ((sample * heads + head) * blocks + block) * DIM + channels
-        tl.store(means, tl.sum(sums, 0, keep_dims=True) / size, channels < DIM)
-
-
-def gather_tokens(
-    x: Tensor, source: Tensor, out: Tensor, block: int, means: Tensor | None = None, lengths: Tensor | None = None
-) -> None:
-    """Fills `out` with the tokens at `source`, and, if given, its blocks' `means` and its tokens' `lengths`."""
-    batch, heads, tokens, size = x.shape
-    blocks = triton.cdiv(tokens, block)
-    launch(
-        _gather,
-        batch * heads * blocks,
-        *(x, out, means, lengths, source, x.stride(), out.stride(), coded_strides(source.expand(x.shape[:3]))),
-        *(heads, tokens, blocks),
-        BLOCK=block,
-        DIM=size,
-        ROWS=_ROWS,
-        TILE_D=triton.next_power_of_2(size),
-    )
-
-
-@triton.jit(do_not_specialize=["count", "tokens"])
-def _complete(
-    first: tl.tensor, rest: tl.tensor, source: tl.tensor, destination: tl.tensor, count: tl.int32, tokens: tl.int32
-) -> None:
-    program, chunks = tl.program_id(0).to(tl.int64), tl.cdiv(tokens, _CHUNK)
-    head, places = program // chunks, program % chunks * _CHUNK + tl.arange(0, _CHUNK)
-    origins = tl.load(first + head * count + places, places < count, other=0).to(tl.int64)
-    if rest is not None:
-        origins += tl.load(rest + (places - count), (places >= count) & (places < tokens), other=0)
-    tl.store(source + head * tokens + places, origins, places < tokens)
-    tl.store(destination + head * tokens + origins, places, places < tokens)
-
-
-def complete_order(first: Tensor, rest: Tensor | None) -> tuple[Tensor, Tensor]:
-    source, destination = empty_order(first, rest)
-    count, tokens = first.shape[-1], source.shape[-1]
-    tensors = first.contiguous(), rest.contiguous() if rest is not None and len(rest) else None, source, destination
-    launch(_complete, first.shape[:-1].numel() * triton.cdiv(tokens, _CHUNK.value), *tensors, count, tokens)
-    return source, destination
+_CHUNK = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["heads", "q_blocks", "columns", "width"])
