@@ -37,6 +37,8 @@ USUAL = [
         for workload in ("means", "selection", "clustering", "summaries", "gradients_of_means")
     ),
     ("sm_90", "layers", BF16, 128),
+    ("sm_90", "clustering", FP16, 128),
+    ("sm_90", "means", FP32, 64),
 ]
 OTHERS = [("sm_86", "attention", FP32, 256, 128), ("sm_86", "summaries", BF16, 128, 128)]
 # Small tiles compile quickly.
@@ -47,6 +49,7 @@ if EXHAUSTIVE:
         *itertools.product(SHARED_MEMORY, ATTENTION, (BF16, FP16), (128, 64)),
         *itertools.product(SHARED_MEMORY, ("selection", "layers"), [BF16], [128]),
         *itertools.product(["sm_90"], ("clustering", "summaries"), (BF16, FP16), (128, 64)),
+        *itertools.product(["sm_90"], workloads.NAMES, [FP32], (128, 64)),
     ]
     # For each family of tilings, the targets with the least shared memory.
     SHAPES = [(FP16, 256, 128), (BF16, 128, 64), (BF16, 72, 200)]
@@ -69,15 +72,20 @@ def compile_for(target, workload, dtype, size, block):
     return launches
 
 
+def check_no_spill_or_wait(launches):
+    assert [(launch.kernel.name, spilled) for launch in launches if (spilled := launch.spilled_bytes())] == []
+    for launch in launches:
+        if launch.kernel.target.arch == 90:  # a serialised kernel waits after each of the asynchronous products
+            code = launch.inspect("-sass")
+            assert 2 * code.count("WARPGROUP.DEPBAR") <= code.count("GMMA"), launch.kernel.name
+
+
 @pytest.mark.parametrize(("target", "workload", "dtype", "size"), USUAL, ids=str)
 def test_usual_calls_fit_without_spills(target, workload, dtype, size):
     launches = compile_for(target, workload, dtype, size, 128)
-    assert [(launch.kernel.name, spilled) for launch in launches if (spilled := launch.spilled_bytes())] == []
-    if target == "sm_90":  # where ptxas serialises a kernel, it waits after each of the asynchronous products
-        for launch in launches:
-            code = launch.inspect("-sass")
-            assert 2 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA"), launch.kernel.name
-    if target != "gfx942" and workload not in ("selection", "clustering"):  # they use wide loads, or the tensor cores
+    check_no_spill_or_wait(launches)
+    if target != "gfx942" and dtype != FP32 and workload not in ("selection", "clustering"):
+        # They use wide loads, or the tensor cores.
         assert re.search(r"LDG\.E\.128" if workload == "layers" else "HMMA|HGMMA", launches[-1].inspect("-sass"))
 
 
@@ -89,7 +97,7 @@ def test_other_calls_fit(target, workload, dtype, size, block):
 @pytest.mark.parametrize("target", [t for t in SHARED_MEMORY if "sm" in t] if EXHAUSTIVE else ["sm_86", "sm_90"])
 def test_the_8_bit_kernels_multiply_in_8_bits(target):
     attention, layer = (compile_for(target, name, BF16, 128, 128) for name in ("attention_8bit", "linear_8bit"))
-    assert not any(launch.spilled_bytes() for launch in attention + layer)
+    check_no_spill_or_wait(attention + layer)
     of_attention, of_layer = (
         set(re.findall(r"\b(?:UTC)?([IHQ])G?MMA\b", launches[-1].inspect("-sass"))) for launches in (attention, layer)
     )

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...sparse.clustered.clusters import REFINEMENTS, SAMPLE_TOKENS, Level, levels
-from .launch import launch
+from .launch import all_registers, launch
 from .tiles import is_finite, load_rows, rank_of, view_of
 
 _REFINEMENTS, _SAMPLE, _ON_CHIP = tl.constexpr(REFINEMENTS), tl.constexpr(SAMPLE_TOKENS), tl.constexpr(128)
@@ -159,5 +159,5 @@ def cluster_tokens(x: Tensor, members: Tensor, block: int, group: int) -> Tensor
         programs = batch * heads * triton.cdiv(count, level.span) * level.parts // 2
         arguments = (x, order, *scratch, x.stride(), heads, count, *level, 1 + len(below))
         moves = (x, order, order, *scratch, *scratch) * (1 + len(below)) if chunk else (x, order, order)
-        launch(_halve, programs, *arguments, moves=moves, DIM=size, CHUNK=chunk, num_warps=8)
+        launch(_halve, programs, *arguments, moves=moves, DIM=size, CHUNK=chunk, num_warps=8, **all_registers(x.device))
     return order

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...sparse.clustered.harmful_blocks import FAR
-from .launch import fitting, launch
+from .launch import all_registers, fitting, launch
 from .tiles import dot, is_finite, load_rows, rank_of
 
 _FAR, _LEAST_HARM = tl.constexpr(FAR), tl.constexpr(1 / FAR)
@@ -108,6 +108,7 @@ def block_harm(
         TILE_D=fitting(size, 256),
         num_warps=8,
         num_stages=2,
+        **all_registers(out.device),
     )
     return out
 

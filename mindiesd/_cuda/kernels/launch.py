@@ -23,6 +23,11 @@ def launch(kernel: Any, programs: int, *arguments: Any, moves: Any = (), **optio
         return kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
 
 
+def all_registers(device: torch.device) -> dict[str, int]:
+    """An option for kernels that ptxas would otherwise let spill, to fit one more program on a multiprocessor."""
+    return {"maxnreg": 255} if support.capability(device) else {}
+
+
 def coded_strides(x: Tensor) -> tuple[int, ...]:
     """For `tiles.coded_head_of` and `coded_row_of`, where a tensor's outer strides follow the sequence's length.
 

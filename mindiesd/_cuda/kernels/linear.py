@@ -73,7 +73,7 @@ def multiply_in_int8(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tens
     (tokens, inputs), outputs = x.shape, len(weight)
     codes, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(tokens, dtype=torch.float32)
     launch(_round_rows, tokens, x, codes, scales, inputs, WIDTH=1024)
-    columns, depth = (256, 128) if support.capability(x.device) == 90 else (128, 64)
+    columns, depth = (256, 128) if support.capability(x.device) == 90 and x.element_size() == 2 else (128, 64)
     tiling = {"ROWS": 128, "COLUMNS": columns, "DEPTH": depth, "num_warps": 8, "num_stages": 3}
     # On sm_100 Triton multiplies int8 with Ampere's instructions, so cuBLAS does it where its rules allow.
     by_cublas = support.capability(x.device) == 100 and inputs % 8 == outputs % 8 == 0

@@ -183,7 +183,7 @@ def _gather_with(
 ) -> list[Tensor]:
     """`ordering` is `_gather`'s arguments from `query` to `lengths`. Returns the codes, if it rounds."""
     (batch, key_heads, kv_len, size), (query, _, _, _, q_source, k_source, *_) = key.shape, ordering
-    codes, sizes = [], {"DIM": size, "TILE_D": padded_size(size), "num_warps": 8 if rounds and size > 64 else 4}
+    codes, sizes = [], {"DIM": size, "TILE_D": padded_size(size), "num_warps": 8 if rounds or size > 128 else 4}
     if rounds:  # what all of a head's tokens decide takes a pass before
         empty = empty_codes(key)
         scales = empty.value_scales.new_empty(*empty.key_scales.shape, sizes["TILE_D"])
