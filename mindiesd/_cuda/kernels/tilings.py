@@ -33,7 +33,7 @@ FORWARD: _Table = {
     "float32": ((64, 32, 8, 2), (32, 32, 4, 2), (32, 16, 4, 2)),
 }
 # Each step's product with the values has registers of its own, and takes the keys that share a scale.
-FORWARD_8BIT: _Table = {"hopper": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 8, 3))}
+FORWARD_8BIT: _Table = {"hopper": ((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 8, 2))}
 QUERY_GRADIENT: _Table = {
     "hopper": ((64, 64, 4, 5), (128, 64, 8, 5), (32, 32, 8, 3)),
     "other": ((64, 32, 4, 3), (64, 32, 4, 3), (32, 16, 4, 2)),
