@@ -88,6 +88,12 @@ def runs_while_tracing(function: _Function) -> _Function:
     return function
 
 
+@runs_while_tracing
+def is_exporting() -> bool:
+    """Where an older torch.compile traces torch's own, it takes it for true."""
+    return torch.compiler.is_exporting()
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
 

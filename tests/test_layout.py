@@ -22,6 +22,10 @@ def test_private_names_of_torch_have_one_home():
     assert files_that_match(r"\btorch(\.\w+)*\._[a-zA-Z]|\._schema\b") == {"_torch.py"}
 
 
+def test_only_one_module_asks_torch_whether_it_exports():
+    assert files_that_match(r"compiler\.is_exporting") == {"_torch.py"}
+
+
 def test_ops_holds_only_the_public_wrappers():
     for path in (PACKAGE / "ops").glob("*.py"):
         body = ast.parse(path.read_text()).body

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from .._arguments import call_checked, warn_once
 from .._attention.tables import count_blocks, pieces
 from .._registry import register_step
-from .._torch import cpu_has_vnni, int_mm, runs_while_tracing
+from .._torch import cpu_has_vnni, int_mm, is_exporting, runs_while_tracing
 
 MOST_FEATURES = 2**17  # longer sums could overflow int32
 _CPU_ROWS = 2048  # with fewer, packing the weight again for each piece would count
@@ -94,7 +94,7 @@ def _has_int_mm(device_type: str) -> bool:
 
 def product(x: Tensor, weight: Tensor, weight_scale: Tensor, bias: Tensor | None) -> Tensor:
     """torch.compile is shown the parts, so that it can fuse the rounding and the scaling with their neighbours."""
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting() and _has_int_mm(x.device.type):
+    if torch.compiler.is_compiling() and not is_exporting() and _has_int_mm(x.device.type):
         return _at_once(x, weight, weight_scale, bias, None).to(x.dtype)
     return call_checked(torch.ops.mindiesd_internal.linear_int8.default, x, weight, weight_scale, bias)
 

@@ -247,6 +247,7 @@ class QuantizedWeight(Tensor):
         return array
 
     def share_memory_(self) -> "QuantizedWeight":
+        tiled_scales.shared(self.scale)
         return self._mapped(Tensor.share_memory_)
 
     def tolist(self) -> Any:
@@ -259,7 +260,11 @@ class QuantizedWeight(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(self, nn.Parameter):
             return nn.Parameter, (self.detach(), self.requires_grad)
-        return self.of, (self.codes, tiled_scales.shared(self.scale), self.smoothing, self.dtype, self.viewed)
+        return self._unpickled, (self.codes, tiled_scales.shared(self.scale), self.smoothing, self.dtype, self.viewed)
+
+    @classmethod
+    def _unpickled(cls, codes: Tensor, scale: Tensor, *rest: Any) -> "QuantizedWeight":
+        return cls.of(codes, tiled_scales.shared(scale), *rest)  # between processes, both ends have the same memory
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.dequantize()})"

@@ -70,20 +70,20 @@ def attend_sparsely(
     """With `tokens_first`, the result is a view of a contiguous BSND tensor."""
     order, (q, k, v, tables, means, codes) = select_blocks(q, k, v, method, problem, order)
     block, scale, precision = problem.queries.block, problem.scale, problem.precision
-    mask = None  # is set if the means come in a step of their own, whose store undoes the order
-    if means is not None and (codes is not None or (precision == "bf16" and takes_shortcuts(q, k, v))):
-        mask = tables.mask(Blocking(q, k, (block, block)))
+    # The means may come in a step of their own, whose store undoes the order.
+    merges_last = means is not None and (codes is not None or (precision == "bf16" and takes_shortcuts(q, k, v)))
+    mask = tables.mask(Blocking(q, k, (block, block))) if merges_last else None
     if codes is not None:
         k = v = q  # frees the unrounded copies
         out, lse = _ops.attend_codes(q, *codes, *tables, problem.keys.tokens, block, scale)
     elif precision == "bf16":
-        own = means if mask is None else None
-        out, lse = attend(q, k, v, tables, means=own, block=block, scale=scale, wants_lse=mask is not None)
+        own = None if merges_last else means
+        out, lse = attend(q, k, v, tables, means=own, block=block, scale=scale, wants_lse=merges_last)
     else:
         rotate = precision == "fp8"
         out = attend_8bit(q, k, v, tables, means=means, block=block, scale=scale, precision=precision, rotate=rotate)
     del k, v, codes  # before the result is copied
-    if means is not None and mask is not None:
+    if means is not None and merges_last:
         out = _ops.merge_and_undo(out, lse, order.queries.source, tokens_first, q, mask, *means, block, GROUP, scale)
     elif tokens_first or method.moves_tokens:
         del q, means

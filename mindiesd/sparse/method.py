@@ -14,7 +14,7 @@ from .._attention.means import Means
 from .._attention.mix import Codes
 from .._attention.reorder import TokenOrder
 from .._attention.tables import BlockTables
-from .._torch import transforms_are_active
+from .._torch import is_exporting, transforms_are_active
 
 
 class Problem(NamedTuple):
@@ -36,7 +36,7 @@ def has_fused_steps(x: Tensor) -> bool:
 
 def takes_shortcuts(*operands: Tensor) -> bool:
     """Whether a call may use the fused steps that have no gradient. An exported program may be trained later."""
-    if not has_fused_steps(operands[0]) or torch.compiler.is_exporting() or transforms_are_active():
+    if not has_fused_steps(operands[0]) or is_exporting() or transforms_are_active():
         return False
     return not (torch.is_grad_enabled() and any(x.requires_grad for x in operands))
 

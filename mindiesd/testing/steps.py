@@ -105,6 +105,11 @@ def _merge_sample(draw: Draw, size: int = 16) -> Arguments:
     return results | {"query": draw(2, 4, _TOKENS, size), "mask": _mask(draw)} | _means(draw, size) | settings
 
 
+def _undoing_sample(draw: Draw, size: int, source: Tensor, tokens_first: bool) -> Arguments:
+    arguments = _merge_sample(draw, size)
+    return arguments | {"slope": arguments["slope"].float(), "source": source, "tokens_first": tokens_first}
+
+
 def _merge_means(out: Tensor, lse: Tensor, query: Tensor, mask: Tensor, **a: Any) -> tuple[Tensor, Tensor]:
     scores = query @ a["key_means"].repeat_interleave(2, 1).mT * _SCALE + _over_means(mask, a["bias"])
     scores = torch.cat([lse[..., None], scores], 3)
@@ -244,9 +249,9 @@ STEPS = (
     ),
     Step(
         "merge_and_undo",
-        lambda d: _merge_sample(d) | {"source": _source(d, 2, 4, _TOKENS), "tokens_first": True},
+        lambda d: _undoing_sample(d, 16, _source(d, 2, 4, _TOKENS), tokens_first=True),
         lambda source, **a: _ordered(_merge_means(**a)[0], source.argsort()),
-        at_a_models_size=lambda d: _merge_sample(d, 128) | {"source": _source(d, _TOKENS), "tokens_first": False},
+        at_a_models_size=lambda d: _undoing_sample(d, 128, _source(d, _TOKENS), tokens_first=False),
     ),
     Step("best_blocks", _best_blocks_sample, _best_blocks, read=_as_mask),
     *CLUSTERING,

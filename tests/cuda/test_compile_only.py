@@ -109,6 +109,11 @@ def test_the_8_bit_kernels_multiply_in_8_bits(target):
     ]
 
 
+@pytest.mark.parametrize(("size", "block"), [(128, 64), *[(72, 128), (256, 128)] * EXHAUSTIVE])
+def test_8_bit_attention_of_other_shapes_does_not_spill_on_hopper(size, block):
+    check_no_spill_or_wait(compile_for("sm_90", "attention_8bit", BF16, size, block))
+
+
 def test_no_length_compiles_a_kernel_again(monkeypatch):
     variants, counts = set(), []
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import sys
 from functools import partial
 
@@ -61,12 +62,26 @@ def assign_and_write(model, other, call):
     write_into(state, other, call)
 
 
+def write_from_afar(model, call, *_):
+    """As another process would."""
+    call()
+    model[0].weight.scale.data.add_(1)
+
+
+def receive_and_write(model, other, call):
+    model[0].weight = pickle.loads(pickle.dumps(other[0].weight))
+    write_from_afar(model, call)
+
+
 CHANGES = {
     "in_place": lambda model, *_: model[0].weight.data[:3].mul_(8),
     "loaded": lambda model, other, _: model.load_state_dict(other.state_dict()),
     "scales": lambda model, *_: model[0].weight.scale.add_(1),
     "state_dict": lambda model, *rest: write_into(model.state_dict(), *rest),
     "assigned": assign_and_write,
+    "shared_memory": lambda model, _, call: write_from_afar(model.share_memory(), call),
+    "sent": lambda model, _, call: write_from_afar(model, call, pickle.dumps(model)),
+    "received": receive_and_write,
 }
 
 
@@ -113,6 +128,15 @@ class TestInterpreted:
     def test_tokens_that_tie_keep_their_order(self, value):
         x, members = torch.full((1, 1, 150, 32), value), torch.arange(150)
         assert torch.equal(cuda_steps.STEPS["cluster_tokens"](x, members, 100, 32)[0, 0], members)
+
+    def test_a_slope_beyond_float16_stays_finite(self):
+        arguments = next(step for step in STEPS if step.name == "merge_and_undo").make(Draw(torch.float16))
+        arguments["slope"][0, 0, 0, 0], arguments["query"][..., 0] = 1e6, 2**-12
+        found = as_on_cuda("mindiesd_internal::merge_and_undo")(**arguments)
+        arguments["slope"][0, 0, 0, 0] = 65504
+        torch.testing.assert_close(
+            found, torch.ops.mindiesd_internal.merge_and_undo(**arguments), rtol=0.003, atol=0.003
+        )
 
     def test_levels_that_share_a_launch(self):
         x, members = Draw(torch.float32)(1, 1, 700, 32) / 6, torch.arange(3, 700)

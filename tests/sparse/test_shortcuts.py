@@ -4,7 +4,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindiesd import sparse_attention
 from mindiesd.testing.record import Draw
@@ -46,6 +48,24 @@ def test_they_change_no_result(method, precision, request):
     assert ("attend_codes" in taken) == (precision == "mix")
     assert out.is_contiguous()
     torch.testing.assert_close(out, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("precision", "step"), [("mix", "attend_codes"), ("bf16", "merge_and_undo")])
+def test_the_copies_of_the_keys_and_values_are_freed_before_a_result_is_allocated(precision, step, shortcuts):
+    copies, alive = [], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.name().endswith(step):
+                alive.extend(not copy.expired() for copy in copies)
+            result = op(*args, **(kwargs or {}))
+            if op.name().endswith("reorder_operands"):
+                copies.extend(StorageWeakRef(x.untyped_storage()) for x in result[:3])
+            return result
+
+    with Watch():
+        mix(*operands(), precision=precision)
+    assert alive == [True, False, False]
 
 
 @pytest.mark.parametrize("trained", range(3))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._arguments import as_tensor
+from ..._torch import is_exporting
 from ...utils import ParametersInvalid
 
 # An expanded view costs its caller nothing, so its shape may be absurd. Wan at 720p has 2^28.5 elements in an operand,
@@ -16,7 +17,7 @@ _ELEMENT_BITS, _MASK_BITS, _SCORE_BITS = 34, 36, 46
 
 def _check_product(sizes: Sequence[int], bits: int, claim: str, things: str) -> None:
     # A guard on exported sizes would refuse an unbounded axis.
-    if not torch.compiler.is_exporting() and (count := math.prod(sizes)) >= 2**bits:
+    if not is_exporting() and (count := math.prod(sizes)) >= 2**bits:
         raise ParametersInvalid(f"{claim} fewer than 2^{bits} {things}, got {count}")
 
 

@@ -161,6 +161,8 @@ def _attend_carefully(
     if len(scales) > 0:  # each query is rounded here, by the one program that uses it
         wide, channels = q.to(tl.float32), tl.arange(0, TILE_D)[None, :]
         of_centre = tl.sum(wide * tl.load(scales[2] + channels, channels < DIM, other=0.0), 1) * scale
+        # Parked in the log-sum-exp, because it would take a register through the loop.
+        tl.store(views[4][0] + tokens.to(tl.int64) * views[4][1], of_centre, tokens < stop)
         q_scale = scale_for(tl.max(magnitude_bits(wide), 1), 127.0)
         q, to_log2 = to_int8(tl.where(scale < 0, -wide, wide), q_scale[:, None]), tl.abs(to_log2) * q_scale
     top, total = tl.full([TILE_Q], -3e38, tl.float32), tl.zeros([TILE_Q], tl.float32)
@@ -189,6 +191,11 @@ def _attend_carefully(
             v = load_rows(views[2], keys, real, DIM, TILE_D)
             mixed = dot(weights.to(v.dtype), v, mixed * kept[:, None])
     if len(scales) > 0:
+        if views[2][0].dtype.element_ty != tl.float16:  # disguised as in `_attend_fast`, but Ampere would then spill
+            tokens = tl.minimum(first - TILE_Q, 2**31 - 2) + tl.arange(TILE_Q, 2 * TILE_Q)
+        tl.debug_barrier()  # threads read what others have parked, and then replace it
+        of_centre = tl.load(views[4][0] + tokens.to(tl.int64) * views[4][1], tokens < stop, other=0.0)
+        tl.debug_barrier()
         top = (top - _LIFT) / LOG2_E + of_centre
         _store_results(views[3], views[4], tokens, tokens < stop, mixed, total, top, DIM, scales[1])
     else:

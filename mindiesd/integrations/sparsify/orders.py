@@ -29,7 +29,7 @@ class Branch:
 
     def order(self, place: Hashable, fit: Hashable, step: int, lifetime: int, find: Callable[[], Order]) -> Order:
         """Returns the order that was kept at `place` if it is young and `fit` is the same, or else keeps a new one."""
-        kept = self.kept.get(place)
+        kept, fit = self.kept.get(place), (fit, torch.is_inference_mode_enabled())  # a gradient cannot save its tensors
         if kept is None or kept.fit != fit or step - kept.step >= lifetime:
             kept = self.kept[place] = _Kept(step, fit, find())
         return kept.order

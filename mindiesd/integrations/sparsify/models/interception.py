@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._torch import outside_the_compiler, runs_while_tracing, tree_map
+from ...._torch import is_exporting, outside_the_compiler, tree_map
 from ..call import CROSS, AttentionCall
 from ..hosts.intercept import Interceptor, KernelCall
 from . import attending, compiled
@@ -16,11 +16,6 @@ from .thread import thread
 UNSEEN = "a kernel that sparsify cannot see"
 # A module that attends to as many keys as one of these has tokens is cross-attention, even with as many queries.
 _CONTEXTS = ("encoder_hidden_states", "key_value_states", "context", "ctx", "cond", "memory", "text", "kv", "y")
-
-
-@runs_while_tracing
-def is_exporting() -> bool:
-    return torch.compiler.is_exporting()
 
 
 def is_tracing() -> bool:

@@ -15,6 +15,7 @@ from ...._torch import (
     call_with_undone_effects,
     current_autograd_node,
     forward_grad_enabled,
+    is_exporting,
     outside_the_compiler,
     tree_leaves,
 )
@@ -25,7 +26,7 @@ from ..hosts.intercept import run_under, watch_kernels
 from . import compiled
 from .denoiser import Denoiser, ForwardCall, Role
 from .handles import HasHandle
-from .interception import UNSEEN, LayerInterceptor, is_exporting, is_tracing, sequences_in
+from .interception import UNSEEN, LayerInterceptor, is_tracing, sequences_in
 from .text import tensors_in
 from .thread import thread
 from .wrapping import Wrapping, wrapping_of
