@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._attention.reorder import empty_reordered
-from .launch import all_registers, coded_strides, fitting, fitting_block, launch
+from .launch import coded_strides, fitting, fitting_block, launch
 from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows, origins_of, store_rows, view_of
 from .tilings import MEANS, choose_tiling
 
@@ -189,7 +189,6 @@ def merge_means(
         DIM=size,
         TILE_D=fitting(size, 256),
         **tiling.options(),
-        **all_registers(query.device),
     )
 
 
