@@ -90,8 +90,8 @@ def runs_while_tracing(function: _Function) -> _Function:
 
 @runs_while_tracing
 def is_exporting() -> bool:
-    """Where an older torch.compile traces torch's own, it takes it for true."""
-    return torch.compiler.is_exporting()
+    """An older torch.compile takes torch's own function for true wherever it meets it."""
+    return torch.compiler._is_exporting_flag
 
 
 def schema_of(operator: Any) -> Any:

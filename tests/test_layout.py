@@ -22,8 +22,8 @@ def test_private_names_of_torch_have_one_home():
     assert files_that_match(r"\btorch(\.\w+)*\._[a-zA-Z]|\._schema\b") == {"_torch.py"}
 
 
-def test_only_one_module_asks_torch_whether_it_exports():
-    assert files_that_match(r"compiler\.is_exporting") == {"_torch.py"}
+def test_nothing_asks_the_function_that_older_compilers_take_for_true():
+    assert not files_that_match(r"compiler\.is_exporting")
 
 
 def test_ops_holds_only_the_public_wrappers():

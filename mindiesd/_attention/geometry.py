@@ -1,6 +1,6 @@
 """Where the video tokens lie in a sequence."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from .tables import count_blocks
 MAX_TOKENS = 2**30
 
 
-class Clip(NamedTuple):
+@dataclass(frozen=True)  # torch 2.10 cannot compile a NamedTuple's properties for dynamic shapes
+class Clip:
     start: int
     frames: int
     height: int
@@ -21,7 +22,8 @@ class Clip(NamedTuple):
         return self.start + self.frames * self.height * self.width
 
 
-class Geometry(NamedTuple):
+@dataclass(frozen=True)
+class Geometry:
     """Tokens outside the clips are context, such as text."""
 
     tokens: int

@@ -1,7 +1,6 @@
 """Cuts a call of attention into pieces without padding, which the sparse methods can take, and joins their results."""
 
 import itertools
-import math
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
@@ -76,7 +75,7 @@ def _geometry(tokens: int, before: int, after: int, layout: Layout, settings: Se
     if not settings.sparse_method().needs_grid:
         return geometry_of(tokens, block, before, ((1, 1, video),))
     geometry = geometry_of(tokens, block, before, layout.grids)
-    if loose := video - sum(math.prod(clip[1:]) for clip in geometry.clips):
+    if loose := video - geometry.video_tokens:
         warnings.warn(
             f"RainFusion keeps the last {loose} image tokens dense: their positions are no grid, or there is too "
             "little text to fill the blocks between the images",

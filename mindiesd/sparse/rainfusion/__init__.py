@@ -31,9 +31,8 @@ def _order(geometry: Geometry, protect_first_frame: bool, device: torch.device) 
 
 def _keys(problem: Problem) -> Geometry:
     """In FP8, MindIE-SD pools, protects and chooses keys in the wider blocks of CANN's kernel."""
-    return (
-        problem.keys._replace(block=fp8_key_block(problem.keys.block)) if problem.precision == "fp8" else problem.keys
-    )
+    keys = problem.keys
+    return Geometry(keys.tokens, fp8_key_block(keys.block), keys.clips) if problem.precision == "fp8" else keys
 
 
 @dataclass(frozen=True)

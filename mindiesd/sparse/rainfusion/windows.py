@@ -44,7 +44,7 @@ def _clip_order(clip: Clip, device: torch.device) -> Tensor:
 
 def _compute(geometry: Geometry, protect_first_frame: bool, device: torch.device) -> tuple[Tensor, Tensor]:
     """Works on the device, because a copy from the host would synchronise."""
-    tokens, block, clips = geometry
+    tokens, block, clips = geometry.tokens, geometry.block, geometry.clips
     context = geometry.context_of(torch.arange(tokens, device=device))
     protected = torch.zeros(geometry.blocks, dtype=torch.bool, device=device)
     pieces, placed = [], 0
