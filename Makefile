@@ -8,6 +8,7 @@ CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu
 OTHER_ARCH := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 SANITIZED := bad_entries or (each_kernel and bfloat16 and (batch or ragged or large_blocks or unselected)) \
   or (backward_on_gpu and (bfloat16 or single or clustered)) or (no_synchronisation and triton) \
+  or in_8_bits or while_reordering \
   or (test_compensation and ragged_grid) or (test_sample and (rope-bsnd or adaln_v2-per_token or concat-training))
 # The ends of the range in mindiesd/_cuda/support.py. Wheels for aarch64 begin with 3.5.
 TRITON_oldest := $(if $(filter x86_64,$(shell uname -m)),3.3.0,3.5.0)
