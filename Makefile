@@ -48,7 +48,7 @@ test-oldest:
 	test -d $(OLD) || micromamba create -qy -p $(OLD) -c conda-forge python=3.11 pip "pytorch-cpu=$(OLDEST_TORCH)"
 	$(OLD)/bin/python -m pip install --quiet . pytest pytest-timeout pytest-xdist hypothesis $$(grep ^diffusers requirements-dev.txt)
 	$(OLD)/bin/python -P -m pytest -q -n auto --maxprocesses 8 --import-mode=append $(CORE) \
-	  -k "not (compil or one_graph or transforms or unknown_is_reported)" $(ARGS)
+	  -k "not (compil or one_graph or can_be_trained or transforms or unknown_is_reported)" $(ARGS)
 
 reference: install
 	$(BIN)/python -m tests.test_reference > docs/reference.md

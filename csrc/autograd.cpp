@@ -42,8 +42,9 @@ TORCH_LIBRARY_IMPL(mindiesd, Autograd, m) {
 }
 
 TORCH_LIBRARY_IMPL(mindiesd_internal, Autograd, m) {
-  bind_gradients(m, {"rainfusionattention_with_lse", "attend", "attend_8bit", "quantize_blocks", "pool_groups",
-                     "reorder", "reorder_operands", "score_metric", "summarise_groups"});
+  bind_gradients(m,
+                 {"rainfusionattention_with_lse", "attend", "attend_8bit", "quantize_blocks", "pool_groups", "reorder",
+                  "reorder_operands", "merge_and_undo", "attend_codes", "score_metric", "summarise_groups"});
 }
 
 }  // namespace mindiesd

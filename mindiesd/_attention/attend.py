@@ -1,7 +1,7 @@
 """`attend`, the operator behind every sparse method, and the gradient that it shares with the public ones."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -36,6 +36,11 @@ def attend(
 
 def empty_result(query: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
+
+
+def refuse_training(*_: Any) -> NoReturn:
+    """The gradient of a GPU's shortcuts. Only a traced graph can bring them tensors that need one."""
+    raise RuntimeError("this graph was traced for inference; trace it again with inputs that require gradients")
 
 
 def _empty_gradients(grad_out: Tensor, grad_lse: Tensor, *operands: Any) -> tuple[Tensor, ...]:

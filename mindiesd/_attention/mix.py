@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._registry import register_step
-from .attend import empty_result
+from .attend import empty_result, refuse_training
 from .block_scaling import FP8, round_to_fp8_, say_it_gains_no_speed
 from .groups import by_heads
 from .tables import Blocking, BlockTables, count_blocks, pieces
@@ -126,4 +126,4 @@ def attend_codes(
     return out, lse
 
 
-register_step("attend_codes", attend_codes, empty_result)
+register_step("attend_codes", attend_codes, empty_result, refuse_training)

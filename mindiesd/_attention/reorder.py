@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._registry import register_step
+from .attend import refuse_training
 from .means import merge_means, sums_of
 from .mix import empty_codes, round_operands
 from .tables import count_blocks
@@ -115,4 +116,6 @@ def _operands_backward(a: dict[str, Any], grads: Sequence[Tensor]) -> dict[str, 
 
 register_step("reorder", reorder, lambda x, source, undo, first: empty_reordered(x, first), _backward)
 register_step("reorder_operands", reorder_operands, empty_operands, _operands_backward)
-register_step("merge_and_undo", merge_and_undo, lambda out, lse, source, first, *_: empty_reordered(out, first))
+register_step(
+    "merge_and_undo", merge_and_undo, lambda out, lse, source, first, *_: empty_reordered(out, first), refuse_training
+)

@@ -218,7 +218,7 @@ def test_queries_that_look_up_other_tokens_share_blocks():
 def test_keys_are_ordered_by_their_scores_when_all_queries_are_equal():
     q, k, v = (x[:1, :1] for x in operands(1024, 1024, size=32))
     q = q[:, :, :1].expand_as(k)
-    scores = (k.float() @ q[0, 0, 0].float()).gather(2, selection_of(q, k, v, {})[2])
+    scores = (k.float() @ q[0, 0, 0].float()).gather(2, selection_of(q, k, v, {})[2].long())
     assert scores.view(-1, 32).std(1).mean() < 0.1 * scores.std()
 
 

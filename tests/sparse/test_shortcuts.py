@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -94,6 +95,15 @@ def test_an_exported_program_can_be_trained(shortcuts):
         exported = torch.export.export(Attention(), operands()).module()
     leaves = [x.requires_grad_() for x in operands()]
     torch.testing.assert_close(*(torch.autograd.grad(call(*leaves).square().sum(), leaves) for call in (exported, mix)))
+
+
+@pytest.mark.parametrize(("method", "precision"), [("clustered", "bf16"), ("rainfusion", "mix")])
+def test_another_trace_refuses_to_be_trained(method, precision, shortcuts):
+    traced = make_fx(lambda q, k, v: sparse_attention(q, k, v, precision=precision, **GRID | METHODS[method]))(
+        *operands()
+    )
+    with pytest.raises(RuntimeError, match="traced for inference"):
+        traced(*(x.requires_grad_() for x in operands())).sum().backward()
 
 
 def test_they_compile_once_for_all_lengths(shortcuts):

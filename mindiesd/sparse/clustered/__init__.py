@@ -83,7 +83,7 @@ class Clustered(Method):
             return Order(_order(q, rows, block, of_keys), _order(k, columns, block, of_queries))
         # A token then shares its block with the keys most like its own, which was better than clustering each apart.
         keys = _order(k, columns, block, of_queries, None if _shares_keys(q, k, problem) else q)
-        return Order(keys._replace(source=_for_each_head(keys.source, q)), keys)
+        return Order(TokenOrder(_for_each_head(keys.source, q), keys.protected), keys)
 
     def select(self, q: Tensor, k: Tensor, v: Tensor, order: Order, problem: Problem) -> Selection:
         rows, columns, block = _free_blocks(problem.queries), _free_blocks(problem.keys), problem.keys.block
