@@ -16,7 +16,7 @@ from .._registry import fake_like_first, register_step
 from . import attend as unrounded
 from .block_scaling import FP8, Format, rounded, say_it_gains_no_speed
 from .means import GROUP, Means
-from .mix import KEY_TILE, Codes, round_operands
+from .mix import KEY_TILE, Codes, centre_of, round_operands
 from .rotation import hadamard_order, hadamard_signs
 from .tables import Blocking, BlockTables
 
@@ -94,7 +94,7 @@ def with_means(call: Call, out: Tensor, lse: Tensor, mask: Tensor | None = None)
 def _centred(call: Call, rotate: bool) -> Call:
     """Moving all keys alike changes no softmax. The factors are powers of two that keep float16 from overflowing."""
     query, key, means, scale = call.query, call.key, call.means, 2 * call.scale
-    shift, slope = key.mean(2, keepdim=True).nan_to_num_(0, 0, 0).mul_(-0.5), means and means.slope
+    shift, slope = centre_of(key)[:, :, None].mul_(-0.5), means and means.slope
     keys = [torch.add(shift, x, alpha=0.5) for x in ((key, means.keys) if means else (key,))]
     if rotate:
         order, signs = hadamard_order(key.shape[3]), hadamard_signs(key.shape[3], key.device)

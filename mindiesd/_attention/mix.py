@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._linear import int8
 from .._registry import register_step
 from .attend import empty_result, refuse_training
 from .block_scaling import FP8, round_to_fp8_, say_it_gains_no_speed
@@ -59,19 +60,14 @@ def centre_of(key: Tensor) -> Tensor:
     return key.mean(2).nan_to_num_(0, 0, 0).contiguous()
 
 
-def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = (rows.abs().amax(-1, keepdim=True) / 127).clamp_(min=TINY)
-    return (rows / scales).round_().nan_to_num_(0, 0, 0), scales
-
-
 def _round_heads(key: Tensor, value: Tensor, centre: Tensor) -> list[Tensor]:
     heads, tokens, size = key.shape
     padding = 0, padded_size(size) - size, 0, -tokens % KEY_TILE
     k, v = pad(key.float() - centre[:, None], padding), pad(value.float(), padding)
-    keys, key_scales = _to_int8(k.reshape(heads, -1, KEY_TILE * k.shape[2]))
+    keys, key_scales = int8.quantize(k.reshape(-1, KEY_TILE * k.shape[2]))
     v = v.nan_to_num(math.nan, math.nan, math.nan)
     value_scales = (v.abs().nan_to_num_(0).amax(1) / 448).clamp_(min=TINY)
-    return [keys.view(k.shape).to(torch.int8), key_scales[..., 0], (v / value_scales[:, None]).mT.to(FP8), value_scales]
+    return [keys.view(k.shape), key_scales.view(heads, -1), (v / value_scales[:, None]).mT.to(FP8), value_scales]
 
 
 def round_operands(key: Tensor, value: Tensor) -> Codes:
@@ -113,7 +109,7 @@ def attend_codes(
     positions = torch.arange(length, device=out.device)
     for sample, head in itertools.product(range(batch), range(heads)):
         own, exact = (sample, head * keys.shape[1] // heads), query[sample, head].float()
-        q, k = torch.mul(*_to_int8(exact)), keys[own] * key_scales[own][positions // KEY_TILE, None]
+        q, k = int8.dequantize(*int8.quantize(exact)), keys[own] * key_scales[own][positions // KEY_TILE, None]
         v, most = (values[own].float().T * value_scales[own])[:length, :size], 448 * value_scales[own][:size]
         for start, kept in zip(range(0, tokens, block), mask[sample, head], strict=True):
             chosen, count = kept[positions // block].nonzero()[:, 0], min(block, tokens - start)

@@ -47,7 +47,7 @@ class Ledger(_torch.TorchDispatchMode):  # type: ignore[misc]
             result = op(*args, **kwargs)
             made = [x for x in _torch.tree_leaves(result) if isinstance(x, Tensor) and x.numel()]
             if made and not op.is_view and not any(word in op.name() for word in ("empty", "_unsafe_view")):
-                note_launch(op.name(), (made if op is torch.ops.aten.index_select.default else args, made))
+                note_launch(op.name(), (args, made))
             return result
         finally:
             _launches.reset(token)

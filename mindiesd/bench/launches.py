@@ -1,27 +1,24 @@
 """What a clustered call launches on an H100, counted on meta tensors. It needs Triton, but no GPU."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from .._attention.geometry import Clip, Geometry
 from .._attention.means import GROUP
 from .._cuda.ledger import Ledger
-from ..sparse import Clustered, Problem, attend_sparsely
-from .attention import BLOCK, HEAD_SIZE, Video
+from ..sparse import Clustered, attend_sparsely
+from .attention import BLOCK, HEAD_SIZE, Video, problem_for
 
 _ops = torch.ops.mindiesd_internal
 
 
 def count_launches(video: Video) -> dict[str, list[tuple[str, int]]]:
     """Each kernel's name and bytes."""
-    tokens, scale = math.prod(video.grid), HEAD_SIZE**-0.5
+    problem = problem_for(video, 0.9)
+    tokens, scale = problem.keys.tokens, problem.scale
     x = torch.empty(1, tokens, video.heads, HEAD_SIZE, dtype=torch.bfloat16, device="meta").transpose(1, 2)
-    geometry = Geometry(tokens, BLOCK, (Clip(0, *video.grid),))
-    problem = Problem(geometry, geometry, 0.9, scale)
     order = Clustered().order(x, x, problem)
     operands = x, x, x.new_empty((1, video.heads, HEAD_SIZE, HEAD_SIZE), dtype=torch.float32), x[..., 0]
     key_means, value_means, bias, _, slope = _ops.summarise_groups(*operands, tokens, BLOCK, GROUP, scale)

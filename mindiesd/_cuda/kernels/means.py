@@ -8,7 +8,18 @@ from torch import Tensor
 
 from ..._attention.reorder import empty_reordered
 from .launch import coded_strides, fitting, fitting_block, launch
-from .tiles import LOG2_E, coded_head_of, coded_row_of, dot, head_of, load_rows, origins_of, store_rows, view_of
+from .tiles import (
+    LOG2_E,
+    coded_head_of,
+    coded_row_of,
+    dot,
+    head_of,
+    is_finite,
+    load_rows,
+    origins_of,
+    store_rows,
+    view_of,
+)
 from .tilings import MEANS, choose_tiling
 
 
@@ -67,7 +78,7 @@ def pool_groups(key: Tensor, value: Tensor, block: int, group: int, pools: tuple
 def _within_range(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if dtype == tl.float16:
         x = x.to(tl.float32)
-        x = tl.where(tl.abs(x) < float("inf"), tl.clamp(x, -65504.0, 65504.0), x)
+        x = tl.where(is_finite(x), tl.clamp(x, -65504.0, 65504.0), x)
     return x
 
 
